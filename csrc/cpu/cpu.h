@@ -1,0 +1,27 @@
+// The CPU backend.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "core/problem.h"
+#include "core/quantize.h"
+
+namespace torch_ck::cpu {
+
+// Works on [begin, end), and must not throw.
+using RangeTask = std::function<void(int64_t begin, int64_t end)>;
+
+struct ThreadPool {
+  int threads;
+  // Splits [0, count) into at most `threads` ranges and waits for them.
+  void (*parallel_for)(int64_t count, const RangeTask& task);
+};
+
+void quant_gemm(const GemmProblem& problem, const ThreadPool& pool);
+void quantize(const QuantizeProblem& problem, const ThreadPool& pool);
+
+// The name of the microkernels in use.
+const char* instruction_set();
+
+}  // namespace torch_ck::cpu

@@ -1,0 +1,16 @@
+// What the ops ask of a backend. Each library links exactly one definition.
+#pragma once
+
+#include "core/problem.h"
+#include "core/quantize.h"
+#include "ops/tensor.h"
+
+namespace torch_ck::ops::backend {
+
+// Refuses a device that this library has no kernels for.
+void require_device(Place place);
+
+void run(const GemmProblem& problem, Place place);
+void run(const QuantizeProblem& problem, Place place);
+
+}  // namespace torch_ck::ops::backend

@@ -1,0 +1,18 @@
+// The public schemas. They live in the CPU library, which is always loaded first.
+#include <torch/csrc/stable/library.h>
+
+STABLE_TORCH_LIBRARY(ck, library) {
+  library.def(
+      "quant_gemm(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
+      "Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, int? n=None, "
+      "ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
+      "str? a_format=None, str? b_format=None) -> Tensor");
+  library.def(
+      "quant_gemm_out(Tensor(a!) out, Tensor a, Tensor b, Tensor? a_scale=None, "
+      "Tensor? b_scale=None, *, Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, "
+      "int? n=None, int? split_k=None, bool batch_invariant=False, str? a_format=None, "
+      "str? b_format=None) -> ()");
+  library.def(
+      "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "
+      "str scale_dtype=\"float32\", Tensor? scale=None) -> (Tensor, Tensor)");
+}

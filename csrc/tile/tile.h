@@ -1,0 +1,25 @@
+// The tile engine's host interface. It needs no GPU headers; a stream is the runtime's handle.
+// Every function works on the current device, and throws std::runtime_error if the runtime fails.
+#pragma once
+
+#include <cstddef>
+
+#include "core/device.h"
+#include "core/problem.h"
+#include "core/quantize.h"
+
+namespace torch_ck::tile {
+
+// Cached for each device. Throws, saying how to rebuild, if the build has no code for it.
+const DeviceInfo& device_info(int device);
+
+// A workspace is uninitialized, aligned to 256 bytes, and used on `stream` alone.
+size_t workspace_bytes(const GemmProblem& problem, const DeviceInfo& device);
+void quant_gemm(const GemmProblem& problem, const DeviceInfo& device, void* workspace,
+                void* stream);
+
+size_t workspace_bytes(const QuantizeProblem& problem, const DeviceInfo& device);
+void quantize(const QuantizeProblem& problem, const DeviceInfo& device, void* workspace,
+              void* stream);
+
+}  // namespace torch_ck::tile
