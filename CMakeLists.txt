@@ -1,0 +1,43 @@
+# One shared library for each backend. setup.py chooses the options below.
+cmake_minimum_required(VERSION 3.25)
+project(torch_ck LANGUAGES CXX)
+
+set(TORCH_ROOT "" CACHE PATH "PyTorch's folder, with include/ and lib/")
+set(TORCH_CK_CUDA_ARCHITECTURES "" CACHE STRING "NVIDIA targets, such as 80;90a")
+set(TORCH_CK_HIP_ARCHITECTURES "" CACHE STRING "AMD targets, such as gfx942;gfx1201")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Each library defines the same backend functions, and must bind to its own.
+foreach(language CXX CUDA HIP)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+include_directories(csrc)
+
+if(TORCH_CK_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES ${TORCH_CK_CUDA_ARCHITECTURES})
+  enable_language(CUDA)
+endif()
+if(TORCH_CK_HIP_ARCHITECTURES)
+  include(cmake/hip.cmake)
+endif()
+
+add_subdirectory(csrc/core)
+add_subdirectory(csrc/cpu)
+if(TORCH_CK_CUDA_ARCHITECTURES OR TORCH_CK_HIP_ARCHITECTURES)
+  add_subdirectory(csrc/tile)
+endif()
+if("90a" IN_LIST TORCH_CK_CUDA_ARCHITECTURES)
+  add_subdirectory(csrc/hopper)
+endif()
+# The self-test and the simulator build without PyTorch.
+if(TORCH_ROOT)
+  add_subdirectory(csrc/ops)
+endif()
