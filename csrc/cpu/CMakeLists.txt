@@ -1,0 +1,1 @@
+add_library(ck_cpu STATIC gemm.cpp quantize.cpp)
