@@ -1,0 +1,9 @@
+set_source_files_properties(${tile_sources} PROPERTIES LANGUAGE HIP)
+
+add_library(ck_tile_hip STATIC ${tile_sources} runtime.cpp)
+target_compile_definitions(ck_tile_hip PUBLIC __HIP_PLATFORM_AMD__)
+target_include_directories(ck_tile_hip SYSTEM PUBLIC ${TORCH_CK_HIP_INCLUDE_DIR})
+target_link_libraries(ck_tile_hip PUBLIC ck_core hip-lang::host)
+
+list(JOIN TORCH_CK_HIP_ARCHITECTURES " " targets)
+set_source_files_properties(runtime.cpp PROPERTIES COMPILE_DEFINITIONS TORCH_CK_TARGETS="${targets}")

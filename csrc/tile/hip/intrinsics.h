@@ -1,0 +1,62 @@
+// The primitives of tile/primitives.h on AMD. They use compiler builtins alone, so the build needs
+// none of ROCm's device libraries.
+#pragma once
+
+// The compiler's kernel stubs call hipLaunchKernel.
+#include <hip/hip_runtime_api.h>
+
+#include <cstdint>
+
+// A processor is a CU on CDNA and a pair of them on RDNA: four SIMDs either way.
+#define CK_KERNEL(threads, blocks)                                  \
+  __attribute__((global, amdgpu_flat_work_group_size(1, (threads)), \
+                 amdgpu_waves_per_eu(((threads) * (blocks) - 1) / (4 * kWaveSize) + 1)))
+#define CK_DEVICE __attribute__((device, always_inline)) inline
+
+namespace torch_ck::tile {
+
+#ifdef __GFX9__
+inline constexpr int kWaveSize = 64;
+#else
+inline constexpr int kWaveSize = 32;
+#endif
+
+CK_DEVICE int thread_id() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+CK_DEVICE int block_id_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+CK_DEVICE int block_id_y() { return static_cast<int>(__builtin_amdgcn_workgroup_id_y()); }
+CK_DEVICE int block_id_z() { return static_cast<int>(__builtin_amdgcn_workgroup_id_z()); }
+
+template <typename T>
+CK_DEVICE T& shared() {
+  __attribute__((shared)) T storage;
+  return storage;
+}
+
+CK_DEVICE uint8_t* dynamic_shared() {
+  extern __attribute__((shared, aligned(128))) uint8_t dynamic_storage[];
+  return dynamic_storage;
+}
+
+CK_DEVICE void block_barrier() {
+#if __clang_major__ >= 19
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else  // a fence cannot yet name its address space
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#endif
+}
+
+CK_DEVICE uint32_t shuffle_bits(uint32_t bits, int lane) {
+  return __builtin_amdgcn_ds_bpermute(lane * 4, static_cast<int>(bits));
+}
+
+CK_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// Kernels on one stream never overlap here.
+CK_DEVICE void wait_for_prior_kernel() {}
+CK_DEVICE void release_next_kernel() {}
+
+}  // namespace torch_ck::tile
