@@ -1,0 +1,61 @@
+"""Loads the compiled libraries that match the installed PyTorch."""
+
+import ctypes
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+_PACKAGE = Path(__file__).parent
+
+
+def _path_of(backend: str, package: Path = _PACKAGE) -> Path:
+    return package / f"libtorch_ck_{backend}.so"
+
+
+def _missing_library() -> ImportError:
+    build = "Build it there with `pip install -e .` or `python setup.py build_ext --inplace`"
+    for entry in sys.path:
+        installed = Path(entry) / "torch_ck"
+        if _path_of("cpu", installed).exists():
+            return ImportError(
+                f"The unbuilt checkout in {_PACKAGE.parent} shadows the torch_ck installed in "
+                f"{installed}. {build}, or start Python from another folder."
+            )
+    return ImportError(f"torch_ck in {_PACKAGE.parent} has no compiled library. {build}.")
+
+
+def _load() -> list[str]:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
+        raise ImportError(
+            f"torch_ck needs PyTorch 2.10 or later and found {torch.__version__}. "
+            "Run `pip install --upgrade 'torch>=2.10'`."
+        )
+    if not _path_of("cpu").exists():
+        raise _missing_library()
+    torch.ops.load_library(_path_of("cpu"))  # holds the schemas, so it comes first
+    gpu = "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
+    if gpu is None or not _path_of(gpu).exists():
+        return ["cpu"]
+    try:
+        torch.ops.load_library(_path_of(gpu))
+    except OSError as error:
+        reason = error.__cause__ or error
+        warnings.warn(f"torch_ck runs on the CPU only: {reason}", stacklevel=2)
+        return ["cpu"]
+    return ["cpu", gpu]
+
+
+LOADED_BACKENDS = _load()
+
+
+def built_backends() -> list[str]:
+    return [backend for backend in ("cpu", "cuda", "hip") if _path_of(backend).exists()]
+
+
+def targets_of(backend: str) -> str:
+    """The GPU targets of a loaded library, or the instruction set in use on the CPU."""
+    function = ctypes.CDLL(str(_path_of(backend))).torch_ck_targets
+    function.restype = ctypes.c_char_p
+    return function().decode()
