@@ -34,7 +34,7 @@ CK_HOST_DEVICE constexpr T greater(T x, T y) {
 }
 
 template <typename To, typename From>
-CK_HOST_DEVICE To bit_cast(const From& from) {
+CK_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   __builtin_memcpy(&to, &from, sizeof(To));
