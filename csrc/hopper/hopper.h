@@ -1,12 +1,15 @@
-// The wgmma kernels' host interface.
+// The wgmma kernels' host interface. `device` is an sm_90 GPU that is current.
 #pragma once
 
+#include "core/hopper_plan.h"
 #include "core/problem.h"
 
 namespace torch_ck::hopper {
 
-// Runs on `device`, an sm_90 GPU that is current. Returns false, having done nothing, for a
-// problem that belongs to the tile engine.
-bool try_quant_gemm(const GemmProblem& problem, int device, void* stream);
+// Readies the kernels on the first call for each device.
+const Device& prepared_device(int device);
+
+// Runs one of the planner's plans, on a prepared device.
+void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream);
 
 }  // namespace torch_ck::hopper

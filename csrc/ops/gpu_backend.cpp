@@ -63,9 +63,11 @@ void run(const GemmProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
   const DeviceInfo& device = tile::device_info(place.index);
 #ifdef TORCH_CK_HOPPER
-  if (device.architecture == Architecture::kSm90 && !tile_engine_is_forced() &&
-      hopper::try_quant_gemm(problem, place.index, current_stream(place))) {
-    return;
+  if (device.architecture == Architecture::kSm90 && !tile_engine_is_forced()) {
+    if (const auto plan = hopper::best_plan(problem, hopper::prepared_device(place.index))) {
+      hopper::quant_gemm(problem, *plan, current_stream(place));
+      return;
+    }
   }
 #endif
   const Workspace workspace(tile::workspace_bytes(problem, device), place);

@@ -1,0 +1,64 @@
+// Chooses among the wgmma kernels. A pure function of the problem and the device.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace torch_ck::hopper {
+
+inline constexpr int kMaxClusterSize = 8;
+
+// A compiled kernel. Tokens are rows of the output and channels are its columns.
+struct Tile {
+  int tokens;
+  int channels;
+  bool decode;          // weights take wgmma's 64-row side and tokens its flexible side
+  int scale_span = 64;  // channels that must share a scale that varies along K
+
+  [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
+  // Small blocks leave half of the SM free for the next kernel to start in.
+  [[nodiscard]] constexpr int blocks_per_sm() const { return math_groups() == 1 ? 2 : 1; }
+};
+
+inline constexpr std::array<Tile, 14> kTiles = {{
+    {8, 64, true},
+    {8, 128, true},
+    {16, 64, true},
+    {16, 128, true},
+    {32, 64, true},
+    {32, 128, true},
+    {64, 64, true},
+    {64, 64, true, 1},
+    {64, 64, false},
+    {64, 128, false},
+    {128, 64, false},
+    {128, 128, false},
+    {128, 192, false},
+    {128, 256, false},
+}};
+
+struct Device {
+  // How many clusters of each size fit at one block to an SM. Entry 1 is the number of SMs.
+  std::array<int, kMaxClusterSize + 1> clusters{};
+};
+
+struct Plan {
+  int tile = 0;            // index into kTiles
+  int slices = 1;          // of K; the blocks of a cluster take one each
+  bool paired = false;     // two blocks share each weight tile by multicast; needs one slice
+  int blocks = 0;          // in the grid
+  int prefetch_steps = 0;  // K blocks of weights that a block pulls into L2 before it may read
+  int lead_steps = 0;      // K blocks still to load when a block lets the next kernel start
+  float microseconds = 0;  // predicted
+};
+
+// Every plan that can run the problem; none if it belongs to the tile engine.
+std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device);
+
+std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device);
+
+}  // namespace torch_ck::hopper

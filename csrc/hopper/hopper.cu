@@ -1,0 +1,205 @@
+// Turns a plan into tensor maps and a launch.
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "hopper/decode.cuh"
+#include "hopper/hopper.h"
+#include "hopper/prefill.cuh"
+
+namespace torch_ck::hopper {
+namespace {
+
+void check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("torch_ck: ") + call +
+                           " failed: " + cudaGetErrorString(status));
+}
+
+struct Kernel {
+  void (*function)(Arguments);
+  int threads;
+  int shared_bytes;
+};
+
+template <size_t kIndex>
+Kernel kernel_for_tile() {
+  constexpr Tile kTile = kTiles[kIndex];
+  if constexpr (kTile.decode) {
+    using Config = DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>;
+    return {decode_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
+  } else {
+    using Config = PrefillConfig<kTile.tokens, kTile.channels>;
+    return {prefill_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
+  }
+}
+
+template <size_t... kIndices>
+std::array<Kernel, sizeof...(kIndices)> kernels_for_tiles(
+    std::index_sequence<kIndices...> /*all*/) {
+  return {kernel_for_tile<kIndices>()...};
+}
+
+const auto kKernels = kernels_for_tiles(std::make_index_sequence<kTiles.size()>());
+
+class Launch {
+ public:
+  Launch(const Kernel& kernel, int blocks, int cluster_size, void* stream) {
+    attributes_[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes_[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes_[1].id = cudaLaunchAttributeClusterDimension;
+    attributes_[1].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    config_ = {.gridDim = dim3(blocks),
+               .blockDim = dim3(kernel.threads),
+               .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
+               .stream = static_cast<cudaStream_t>(stream),
+               .attrs = attributes_.data(),
+               .numAttrs = cluster_size > 1 ? 2U : 1U};
+  }
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+
+  [[nodiscard]] const cudaLaunchConfig_t* config() const { return &config_; }
+
+ private:
+  std::array<cudaLaunchAttribute, 2> attributes_{};
+  cudaLaunchConfig_t config_{};
+};
+
+Device prepare(int index) {
+  for (const Kernel& kernel : kKernels) {
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kernel.shared_bytes),
+          "cudaFuncSetAttribute");
+  }
+  Device device;
+  check(cudaDeviceGetAttribute(&device.clusters[1], cudaDevAttrMultiProcessorCount, index),
+        "cudaDeviceGetAttribute");
+  static_assert(kTiles.back().blocks_per_sm() == 1);
+  for (int size = 2; size <= kMaxClusterSize; ++size) {
+    const Launch launch(kKernels.back(), size, size, nullptr);
+    check(cudaOccupancyMaxActiveClusters(&device.clusters[size], kKernels.back().function,
+                                         launch.config()),
+          "cudaOccupancyMaxActiveClusters");
+  }
+  return device;
+}
+
+// A tensor as TMA sees it, innermost axis first. Strides are in bytes, for the outer two axes.
+struct Boxes {
+  const void* data;
+  CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  std::array<int64_t, 3> sizes;
+  std::array<int64_t, 2> strides;
+  std::array<int, 3> box;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
+};
+
+CUtensorMap encode_map(const Boxes& boxes) {
+  // Looked up at run time, so that the library loads on a machine without a driver.
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "cudaGetDriverEntryPointByVersion");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  constexpr std::array<cuuint32_t, 3> kEveryElement = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode_tiled(&map, boxes.type, 3, const_cast<void*>(boxes.data),
+                   reinterpret_cast<const cuuint64_t*>(boxes.sizes.data()),
+                   reinterpret_cast<const cuuint64_t*>(boxes.strides.data()),
+                   reinterpret_cast<const cuuint32_t*>(boxes.box.data()), kEveryElement.data(),
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("torch_ck: cuTensorMapEncodeTiled failed with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+// The map for boxes of one K block of `rows` rows, each cut into `pieces`.
+CUtensorMap operand_map(const Operand& operand, int k, int rows, int pieces) {
+  if (!operand.preshuffled) {
+    return encode_map({.data = operand.data,
+                       .sizes = {k, operand.stored_rows, 1},
+                       .strides = {operand.row_stride, operand.row_stride},
+                       .box = {kBlockK, rows / pieces, 1}});
+  }
+  constexpr int kTileBytes = kTileRows * kChunkBytes;
+  return encode_map({.data = operand.data,
+                     .sizes = {kTileBytes, operand.stored_rows / kTileRows, k / kChunkBytes},
+                     .strides = {operand.tile_stride, operand.chunk_stride},
+                     .box = {kTileBytes, rows / kTileRows, kBlockK / kChunkBytes / pieces},
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
+}
+
+// TMA writes whole 16-byte chunks, so rows must end on one as well as start on one.
+bool tma_can_write(const GemmProblem& problem) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.out.data));
+  return bits_of(problem.out.format) == 16 && problem.b.permutation.is_identity() &&
+         (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % kChunkBytes == 0;
+}
+
+Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
+  const Tile& tile = kTiles[plan.tile];
+  const bool once_per_channel =
+      !problem.b_scale.varies_along_k() && problem.b_scale.row_shift != kWholeAxis;
+  Arguments args = {
+      .tokens = operand_map(problem.a, problem.k, tile.tokens, 1),
+      .weights = operand_map(problem.b, problem.k, tile.channels, plan.paired ? 2 : 1),
+      .token_scale = problem.a_scale,
+      .weight_scale = once_per_channel ? BlockValues{} : problem.b_scale,
+      .channel_scale = once_per_channel ? problem.b_scale : BlockValues{},
+      .bias = problem.bias,
+      .out = problem.out,
+      .weight_layout = problem.b.preshuffled ? chunk_columns(tile.channels) : swizzled_rows(),
+      .permutation = problem.b.permutation,
+      .preshuffled = problem.b.preshuffled,
+      .store_by_tma = !tile.decode && tma_can_write(problem),
+      .paired = plan.paired,
+      .m = problem.m,
+      .n = problem.n,
+      .steps = k_blocks(problem.k),
+      .token_tiles = ceil_div(problem.m, tile.tokens),
+      .channel_tiles = ceil_div(static_cast<int>(problem.b.stored_rows), tile.channels),
+      .slices = plan.slices,
+      .prefetch_steps = plan.prefetch_steps,
+      .lead_steps = plan.lead_steps};
+  if (args.store_by_tma) {
+    const int64_t row_bytes = problem.out.row_stride * 2;
+    args.results = encode_map({.data = problem.out.data,
+                               .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                               .sizes = {problem.n, problem.m, 1},
+                               .strides = {row_bytes, row_bytes},
+                               .box = {kBoxChannels, kBoxTokens, 1}});
+  }
+  return args;
+}
+
+}  // namespace
+
+const Device& prepared_device(int device) {
+  static std::mutex mutex;
+  static std::map<int, Device> devices;
+  const std::scoped_lock lock(mutex);
+  const auto known = devices.find(device);
+  return known != devices.end() ? known->second
+                                : devices.emplace(device, prepare(device)).first->second;
+}
+
+void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream) {
+  const Kernel& kernel = kKernels[plan.tile];
+  const Launch launch(kernel, plan.blocks, plan.paired ? 2 : plan.slices, stream);
+  check(cudaLaunchKernelEx(launch.config(), kernel.function, arguments_for(problem, plan)),
+        "cudaLaunchKernelEx");
+}
+
+}  // namespace torch_ck::hopper

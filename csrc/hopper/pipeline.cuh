@@ -1,0 +1,305 @@
+// What both kernels share: a ring of stages in shared memory, and the warpgroup that fills it.
+//
+// A stage holds one K block of tokens, of weights and of their scales. In the loading warpgroup,
+// one thread drives TMA and up to three warps gather scales, which may have any stride and dtype.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+#include "core/split_k.h"
+#include "hopper/ptx.cuh"
+#include "hopper/values.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace torch_ck::hopper {
+
+struct Arguments {
+  CUtensorMap tokens;
+  CUtensorMap weights;
+  CUtensorMap results;  // valid if store_by_tma
+  BlockValues token_scale;
+  BlockValues weight_scale;   // applied to each K block
+  BlockValues channel_scale;  // applied once, at the end
+  BlockValues bias;
+  Output out;
+  OperandLayout weight_layout;
+  RowPermutation permutation;
+  bool preshuffled;
+  bool store_by_tma;
+  bool paired;
+  int m;
+  int n;
+  int steps;  // K blocks
+  int token_tiles;
+  int channel_tiles;
+  int slices;
+  int prefetch_steps;
+  int lead_steps;
+};
+
+// The tiles and the slice of K that this block takes.
+struct Work {
+  __device__ explicit Work(const Arguments& args)
+      : rank(static_cast<int>(ptx::get_sreg_cluster_ctarank())),
+        first(static_cast<int>(args.slices > 1 ? ptx::get_sreg_clusterid_x() : blockIdx.x)),
+        stride(static_cast<int>(gridDim.x)),
+        end(args.slices > 1 ? first + 1 : args.token_tiles * args.channel_tiles),
+        steps(args.slices > 1 ? k_slice(args.steps, args.slices, rank)
+                              : BlockRange{0, args.steps}) {}
+
+  int rank;
+  int first;
+  int stride;
+  int end;
+  BlockRange steps;
+};
+
+struct Origin {
+  int token;
+  int channel;  // a stored row of the weights
+};
+
+// Tiles run down bands of 16 token tiles, so that those in flight together share their operands in
+// L2, and the two blocks of a pair always have the same channels.
+template <typename Config>
+__device__ Origin origin_of(const Arguments& args, int tile) {
+  constexpr uint32_t kBand = 16;
+  if (args.token_tiles == 1) return {0, tile * Config::kChannels};
+  const uint32_t band_tiles = kBand * args.channel_tiles;
+  const uint32_t band = tile / band_tiles;
+  const uint32_t within = tile - band * band_tiles;
+  const uint32_t height = min(kBand, args.token_tiles - band * kBand);
+  const uint32_t column = within / height;
+  return {static_cast<int>(band * kBand + within - column * height) * Config::kTokens,
+          static_cast<int>(column) * Config::kChannels};
+}
+
+// A position in the ring.
+template <int kStages>
+struct Cursor {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// A scale warp covers at most this many rows.
+inline constexpr int kScaleRows = 64;
+
+template <typename Config>
+struct Pipeline {
+  static constexpr int kTokens = Config::kTokens;
+  static constexpr int kChannels = Config::kChannels;
+  static constexpr int kMathWarps = Config::kMathGroups * kGroupWarps;
+  static constexpr int kThreads = (Config::kMathGroups + 1) * kGroupThreads;
+  static constexpr int kBlocksPerSm = Config::kMathGroups == 1 ? 2 : 1;
+  static constexpr int kLoadRegisters = kBlocksPerSm == 2 ? 64 : 56;
+  static constexpr int kMathRegisters = kBlocksPerSm == 2 ? 192 : 224;
+
+  static constexpr int kWeightScales = greater(4, kChannels / Config::kScaleSpan);
+  static constexpr int kTokenScaleWarps = ceil_div(kTokens, kScaleRows);
+  static constexpr int kTileBytes = (kTokens + kChannels) * kBlockK;
+  static constexpr int kStageBytes = kTileBytes + (kTokens + kWeightScales) * 4 + 16;
+  // An SM has 228 KB, of which the system takes 1 KB for each block.
+  static constexpr int kBudget = (228 / kBlocksPerSm - 1) * 1024 - Config::kEpilogueBytes - 8;
+  static constexpr int kStages = kBudget / kStageBytes;
+  static_assert(kStages >= 4 && kWeightScales <= kScaleRows && kTokenScaleWarps <= 2);
+  using Position = Cursor<kStages>;
+
+  uint8_t tokens[kStages][kTokens * kBlockK];
+  uint8_t weights[kStages][kChannels * kBlockK];
+  uint8_t epilogue[Config::kEpilogueBytes];
+  float token_scales[kStages][kTokens];
+  float weight_scales[kStages][kWeightScales];
+  uint64_t full[kStages];
+  uint64_t empty[kStages];
+  uint64_t inbox_full;
+
+  // Every thread calls this first.
+  __device__ static Pipeline& start(const Arguments& args) {
+    extern __shared__ __align__(1024) uint8_t shared_memory[];
+    auto& pipeline = *reinterpret_cast<Pipeline*>(shared_memory);
+    if (threadIdx.x < kStages) {
+      ptx::mbarrier_init(&pipeline.full[threadIdx.x], 2 + kTokenScaleWarps);
+      ptx::mbarrier_init(&pipeline.empty[threadIdx.x], kMathWarps * (args.paired ? 2 : 1));
+      if (threadIdx.x == 0) ptx::mbarrier_init(&pipeline.inbox_full, 1);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    } else if (threadIdx.x == kWarpSize) {
+      prefetch_tensormap(args.weights);
+      prefetch_tensormap(args.tokens);
+      if (args.store_by_tma) prefetch_tensormap(args.results);
+    }
+    __syncthreads();
+    if (args.paired || args.slices > 1) {
+      ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      ptx::barrier_cluster_wait();
+    }
+    return pipeline;
+  }
+
+  // ---- The math warps' side ----
+
+  __device__ void wait_until_full(Position at) { mbarrier_wait(&full[at.stage], at.phase); }
+
+  // The first stage's operands, from a given row on.
+  __device__ OperandLayout token_rows(int first) const {
+    return swizzled_rows().placed_at(shared_address(tokens) + first * kBlockK);
+  }
+
+  __device__ OperandLayout weight_rows(const Arguments& args) const {
+    return args.weight_layout.placed_at(shared_address(weights));
+  }
+
+  // What takes an operand from the first stage to another.
+  __device__ static uint32_t token_offset(Position at) {
+    return at.stage * (sizeof(tokens[0]) >> 4);
+  }
+  __device__ static uint32_t weight_offset(Position at) {
+    return at.stage * (sizeof(weights[0]) >> 4);
+  }
+
+  // Both blocks of a pair write into each other's stages, so both must hear.
+  __device__ void release(const Arguments& args, int stage) {
+    __syncwarp();
+    if (Config::kMathGroups == 2 && args.paired) {
+      if (lane_index() < 2) mbarrier_arrive_cluster(mapa(&empty[stage], lane_index()));
+    } else if (lane_index() == 0) {
+      ptx::mbarrier_arrive(&empty[stage]);
+    }
+  }
+
+  // ---- The loading warpgroup's side ----
+
+  __device__ void load(const Arguments& args, int warp) {
+    const Work work(args);
+    if (warp == 0) {
+      if (elect_sync()) load_tiles(args, work);
+    } else if (warp == 1) {
+      prefetch_values(args.weight_scale, args);
+      prefetch_values(args.channel_scale, args);
+      prefetch_values(args.bias, args);
+      load_scales<kWeightScales>(args, work, args.weight_scale, weight_scales[0], kWeightScales,
+                                 [&](Origin origin, int i) {
+                                   const int row = origin.channel + i * Config::kScaleSpan;
+                                   return min(args.permutation.column_of(row), args.n - 1);
+                                 });
+    } else if (warp - 2 < kTokenScaleWarps) {
+      const int first = (warp - 2) * kScaleRows;
+      load_scales<lesser(kTokens, kScaleRows)>(
+          args, work, args.token_scale, token_scales[0] + first, kTokens,
+          [&](Origin origin, int i) { return min(origin.token + first + i, args.m - 1); });
+    }
+  }
+
+ private:
+  __device__ void wait_until_empty(Position at) { mbarrier_wait(&empty[at.stage], at.phase ^ 1); }
+
+  // Each block of a pair fetches one half of the weight tile for both.
+  __device__ static int3 weight_box(const Arguments& args, int channel, int step, int half) {
+    constexpr int kChunks = kBlockK / kChunkBytes;
+    if (args.preshuffled) return {0, channel / kTileRows, step * kChunks + half * kChunks / 2};
+    return {step * kBlockK, channel + half * kChannels / 2, 0};
+  }
+
+  // Keeps memory busy while the kernel before this one finishes. That kernel may still be writing
+  // the weights: a prefetch is safe because it stops at L2, where those writes land too.
+  __device__ static void prefetch_weights(const Arguments& args, const Work& work, int half) {
+    int left = args.prefetch_steps;
+    for (int tile = work.first; tile < work.end && left > 0; tile += work.stride) {
+      const int channel = origin_of<Config>(args, tile).channel;
+      for (int step = work.steps.begin; step < work.steps.end && left > 0; ++step, --left) {
+        cp_async_bulk_prefetch_tensor(args.weights, weight_box(args, channel, step, half));
+      }
+    }
+  }
+
+  // The grid shares the work, one 32-byte sector to a lane.
+  __device__ static void prefetch_values(const BlockValues& values, const Arguments& args) {
+    const int64_t last = values.index(args.n - 1, (args.steps - 1) * kBlockK);
+    const int64_t offset = (int64_t{blockIdx.x} * kWarpSize + lane_index()) * 32;
+    if (values.present() && offset * 8 <= last * bits_of(values.format)) {
+      prefetch_l2(static_cast<const uint8_t*>(values.data) + offset);
+    }
+  }
+
+  __device__ void load_tiles(const Arguments& args, const Work& work) {
+    const int half = args.paired ? work.rank : 0;
+    // Weights that only one tile reads must not push the tokens out of L2.
+    const uint64_t policy = args.token_tiles == 1 ? kEvictFirst : kEvictNormal;
+    prefetch_weights(args, work, half);
+    Origin origin = origin_of<Config>(args, work.first);
+    cudaGridDependencySynchronize();
+
+    Position at;
+    for (int tile = work.first; tile < work.end; tile += work.stride) {
+      const bool last_tile = tile + work.stride >= work.end;
+      for (int step = work.steps.begin; step < work.steps.end; ++step, at.advance()) {
+        wait_until_empty(at);
+        uint64_t* const barrier = &full[at.stage];
+        mbarrier_arrive_expect_tx(barrier, kTileBytes);
+        const int3 box = weight_box(args, origin.channel, step, half);
+        if (args.paired) {
+          const int32_t coordinates[] = {box.x, box.y, box.z};
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+                                    weights[at.stage] + half * kChannels * kBlockK / 2,
+                                    &args.weights, coordinates, barrier, uint16_t{0b11});
+        } else {
+          cp_async_bulk_tensor(weights[at.stage], args.weights, box, barrier, policy);
+        }
+        cp_async_bulk_tensor(tokens[at.stage], args.tokens, {step * kBlockK, origin.token, 0},
+                             barrier, kEvictNormal);
+        if (last_tile && step == max(work.steps.begin, work.steps.end - 1 - args.lead_steps)) {
+          cudaTriggerProgrammaticLaunchCompletion();
+        }
+      }
+      if (!last_tile) origin = origin_of<Config>(args, tile + work.stride);
+    }
+    // A block must outlive its partner's last arrivals on its barriers.
+    if (args.paired) {
+      for (int i = 0; i < kStages; ++i, at.advance()) wait_until_empty(at);
+    }
+  }
+
+  // Fetches eight K blocks at a time, one to a lane, with a quarter of the rows in each eight
+  // lanes. That reads whole sectors of row-major scales and pays the latency once in eight stages.
+  template <int kRows, typename RowOf>
+  __device__ void load_scales(const Arguments& args, const Work& work, const BlockValues& values,
+                              float* first_stage, int stage_stride, RowOf row_of) {
+    constexpr int kSteps = 8;
+    constexpr int kShare = kRows / (kWarpSize / kSteps);
+    struct alignas(lesser(kShare * 4, 16)) Share {
+      float scales[kShare];
+    };
+    const int first = lane_index() / kSteps * kShare;
+    const int turn = lane_index() % kSteps;
+    cudaGridDependencySynchronize();
+
+    Position at;
+    for (int tile = work.first; tile < work.end; tile += work.stride) {
+      const Origin origin = origin_of<Config>(args, tile);
+      for (int step = work.steps.begin; step < work.steps.end; step += kSteps) {
+        const int k = min(step + turn, work.steps.end - 1) * kBlockK;
+        Share share;
+        gather(share.scales, values, 1.0F,
+               [&](int i) { return values.index(row_of(origin, first + i), k); });
+#pragma unroll 1
+        for (int i = 0; i < min(kSteps, work.steps.end - step); ++i, at.advance()) {
+          wait_until_empty(at);
+          if (i == turn) {
+            *reinterpret_cast<Share*>(first_stage + at.stage * stage_stride + first) = share;
+          }
+          __syncwarp();
+          if (lane_index() == 0) ptx::mbarrier_arrive(&full[at.stage]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace torch_ck::hopper
