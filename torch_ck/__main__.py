@@ -1,0 +1,3 @@
+from torch_ck._cli import main
+
+main()

@@ -1,0 +1,325 @@
+"""A linear layer on a quantized, preshuffled weight."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_ck import _fnuz, _formats
+from torch_ck._dequantize import inferred_block_size
+from torch_ck._formats import E8M0_DTYPES, block_count, name_of
+from torch_ck._ops import quantize
+from torch_ck._preshuffle import preshuffle, unshuffle
+from torch_ck._registration import QUANT_GEMM, QUANTIZE
+from torch_ck._schemes import Activations, check_activations, scheme_named
+
+_SCALES = ("weight_scale", "input_scale")
+
+
+def _checked_blocks(n: int, k: int, scale: Tensor, named: Sequence[int] | None) -> tuple[int, int]:
+    gn, gk = named or inferred_block_size(n, k, scale.shape)
+    is_legal = [
+        size in (-1, axis) or (size >= smallest and size.bit_count() == 1)
+        for size, axis, smallest in ((gn, n, 1), (gk, k, 16))
+    ]
+    if not all(is_legal):
+        raise ValueError(
+            f"block_size is {(gn, gk)}; expected powers of two, the second from 16 up, or -1"
+        )
+    expected = [block_count(n, gn), block_count(k, gk)]
+    if list(scale.shape) != expected:
+        raise ValueError(
+            f"weight_scale has shape {list(scale.shape)}; for a weight of {n} x {k} in blocks of "
+            f"{(gn, gk)} expected {expected}"
+        )
+    return (gn if gn.bit_count() == 1 else -1, gk if gk >= 16 and gk.bit_count() == 1 else -1)
+
+
+class QuantLinear(nn.Module):
+    """`nn.Linear` for inference, on a quantized weight.
+
+    `from_linear` quantizes a layer. The constructor takes a weight that is already quantized, and
+    never requantizes it. The layer holds one preshuffled copy, and its `state_dict` the plain one.
+
+    Args:
+        weight: `[N, K]` in an 8-bit format or `[N, K/2]` packed 4-bit, as `quant_gemm` reads it.
+        weight_scale: One element, `[N]`, or `[ceil(N/gn), ceil(K/gk)]`.
+        bias: `[N]`.
+        block_size: The weight's `(gn, gk)`. Needed only where `quant_gemm` needs it.
+        weight_zero: uint8 zero points of an INT4 weight, shaped like `weight_scale`.
+        activations: The format that inputs are quantized to, or `"none"` to keep them 16-bit.
+        input_block_size: `(1, gk)` for groups or rows of the input, `(-1, -1)` for all of it. The
+            default follows the weight: its groups along K, else rows, else the whole tensor.
+        input_scale_dtype: The dtype of the scales computed for the input. E8M0 gives powers of two.
+        input_scale: One static scale for the input, in place of computed ones.
+        input_order: For each of the weight's columns, the index of its input feature.
+    """
+
+    weight: Tensor
+    weight_scale: Tensor
+    weight_zero: Tensor | None
+    input_scale: Tensor | None
+    input_order: Tensor | None
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        block_size: Sequence[int] | None = None,
+        weight_zero: Tensor | None = None,
+        activations: Activations = "none",
+        input_block_size: Sequence[int] | None = None,
+        input_scale_dtype: torch.dtype = torch.float32,
+        input_scale: Tensor | None = None,
+        input_order: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        check_activations(activations)
+        if weight.ndim != 2 or weight.element_size() != 1:
+            raise ValueError(
+                f"weight is {weight.dtype} of shape {list(weight.shape)}; expected a plain [N, K] "
+                "in an 8-bit or packed 4-bit format. from_linear quantizes a layer"
+            )
+        if input_scale is not None and (activations == "none" or input_scale.numel() != 1):
+            raise ValueError("input_scale needs quantized activations and must have one element")
+        packed = _formats.packed_format(weight, weight_scale)
+        self.out_features = weight.shape[0]
+        self.in_features = weight.shape[1] * (2 if packed else 1)
+        self.weight_format = packed or name_of(weight.dtype)
+        if weight_scale.ndim != 2:
+            weight_scale = weight_scale.reshape(-1, 1)
+        self.block_size = _checked_blocks(
+            self.out_features, self.in_features, weight_scale, block_size
+        )
+        self.activations = activations
+        if input_scale is not None:
+            input_block_size = (-1, -1)
+        gn, gk = input_block_size or self.block_size
+        self.input_block_size = (-1, -1) if gn == gk == -1 else (1, gk)
+        # torch.export cannot save the E8M0 and FP4 dtypes, so such data is held as bytes.
+        self.input_scale_dtype = (
+            torch.uint8 if input_scale_dtype in E8M0_DTYPES else input_scale_dtype
+        )
+        if weight_scale.dtype in E8M0_DTYPES:
+            weight_scale = weight_scale.view(torch.uint8)
+        weight = preshuffle(weight, pad=True)
+        tensors = {
+            "weight": weight.view(torch.uint8) if packed else weight,
+            "weight_scale": weight_scale,
+            "weight_zero": None if weight_zero is None else weight_zero.reshape_as(weight_scale),
+            "input_scale": None if input_scale is None else input_scale.float().reshape(1),
+            "input_order": input_order,
+            "bias": bias,
+        }
+        for name, tensor in tensors.items():
+            if tensor is not None and name != "weight":
+                tensor = tensor.detach().to(weight.device, copy=True).contiguous()
+            self.register_buffer(name, tensor)
+
+        # What forward() passes on, prepared once.
+        self._gemm_options: dict[str, Any] = {"block_size": self.block_size}
+        if self.out_features % 16:
+            self._gemm_options["n"] = self.out_features
+        if packed == "fp4" and weight_scale.dtype != torch.uint8:
+            self._gemm_options["b_format"] = "fp4"
+        self._input_scale_name = name_of(self.input_scale_dtype)
+        self._input_format: str = activations
+        self._stored_scale_dtype = weight_scale.dtype
+        self._is_converted = False
+        self._match_device()
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, scheme: str = "fp8-block", *, activations: Activations | None = None
+    ) -> "QuantLinear":
+        """Quantizes a layer on its own device, and leaves it unchanged.
+
+        Args:
+            linear: A layer in float32, bfloat16 or float16.
+            scheme: `fp8-block`, `fp8-row`, `fp8-tensor`, `int8-row`, `int4-group` or `mxfp4`.
+            activations: Overrides the scheme's format for inputs.
+        """
+        layer = quantize_layer(linear.weight, linear.bias, scheme, activations, cls)
+        return layer.train(linear.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Maps `[..., K]` in float32, bfloat16 or float16 to `[..., N]` in the same dtype."""
+        if x.requires_grad and self.training:
+            _warn_of_missing_gradient()
+        tensors = self._buffers  # far quicker than nn.Module's attribute look-up
+        if tensors["input_order"] is not None:
+            x = x.index_select(-1, tensors["input_order"])
+        a, a_scale = self._quantize_input(x, self.input_block_size, tensors["input_scale"])
+        return self._multiply(a, a_scale, x.dtype)
+
+    def _quantize_input(
+        self, x: Tensor, block_size: tuple[int, int], scale: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if self._input_format == "none":
+            if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+                raise RuntimeError(f"x has dtype {x.dtype}; expected bfloat16, float16 or float32")
+            return (x.bfloat16() if x.dtype == torch.float32 else x), None
+        return QUANTIZE(
+            x, self._input_format, block_size, scale_dtype=self._input_scale_name, scale=scale
+        )
+
+    def _multiply(self, a: Tensor, a_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+        # The op knows a preshuffled weight's K only to within its padding.
+        k = a.shape[-1] * 2 if self._input_format == "fp4" else a.shape[-1]
+        if k != self.in_features:
+            raise RuntimeError(f"the input has {k} features; expected {self.in_features}")
+        tensors = self._buffers
+        return QUANT_GEMM(
+            a,
+            tensors["weight"],
+            a_scale,
+            tensors["weight_scale"],
+            bias=tensors["bias"],
+            b_zero=tensors["weight_zero"],
+            out_dtype=out_dtype,
+            **self._gemm_options,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, weight={self.weight_format}, "
+            f"block_size={self.block_size}, activations={self.activations}"
+        )
+
+    def _match_device(self) -> None:
+        """Switches to the kind of FP8 that the weight's device computes in."""
+        is_fnuz = _fnuz.computes_in_fnuz(self.weight.device)
+        convert = is_fnuz and self.weight_format == "float8_e4m3fn"
+        if convert != self._is_converted:
+            for name in ("weight", *_SCALES):
+                if (tensor := self._buffers[name]) is not None:
+                    change = self._from_ocp if convert else self._to_ocp
+                    self._buffers[name] = change(name, tensor)
+            self._is_converted = convert
+        if self.activations == "fp8":
+            # A static scale is meant for OCP's range, unless it was doubled with the weight's.
+            is_fnuz = is_fnuz and (convert or self.input_scale is None)
+            is_fnuz = is_fnuz or self.weight_format == "float8_e4m3fnuz"
+            self._input_format = "float8_e4m3fnuz" if is_fnuz else "float8_e4m3fn"
+
+    def _doubles(self, name: str) -> bool:
+        return name == "weight_scale" or (name == "input_scale" and self.activations == "fp8")
+
+    def _from_ocp(self, name: str, tensor: Tensor) -> Tensor:
+        if name == "weight":
+            return _fnuz.weight_from_ocp(tensor)
+        return _fnuz.scale_from_ocp(tensor) if self._doubles(name) else tensor
+
+    def _to_ocp(self, name: str, tensor: Tensor) -> Tensor:
+        if name == "weight":
+            return _fnuz.weight_to_ocp(tensor)
+        dtype = self._stored_scale_dtype if name == "weight_scale" else torch.float32
+        return _fnuz.scale_to_ocp(tensor, dtype) if self._doubles(name) else tensor
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
+        def move_without_casting(tensor: Tensor) -> Tensor:
+            if tensor is self.bias:
+                return fn(tensor)
+            # Flat integers escape both `.to(dtype)` and `.to(memory_format=...)`.
+            bits = _formats.as_integers(tensor).flatten()
+            moved = fn(bits)
+            if moved.dtype != bits.dtype:  # `.type()` casts even those
+                moved = bits.to(moved.device)
+            return tensor if moved is bits else moved.view(tensor.dtype).view(tensor.shape)
+
+        super()._apply(move_without_casting, recurse)
+        self._match_device()
+        return self
+
+    def _plain_shape(self) -> tuple[int, int]:
+        is_packed = self.weight_format in ("int4", "fp4")
+        return self.out_features, self.in_features // 2 if is_packed else self.in_features
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for name, tensor in self._buffers.items():
+            if tensor is None:
+                continue
+            if self._is_converted:
+                tensor = self._to_ocp(name, tensor)
+            is_weight = name == "weight"
+            destination[prefix + name] = (
+                unshuffle(tensor, *self._plain_shape()) if is_weight else tensor.detach()
+            )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = dict(state_dict)
+        for name, held in self._buffers.items():
+            given = state.get(prefix + name)
+            if held is None or not isinstance(given, Tensor):
+                continue
+            shape, dtype = tuple(held.shape), held.dtype
+            if name == "weight":
+                shape = self._plain_shape()
+                dtype = torch.float8_e4m3fn if self._is_converted else dtype
+            elif name == "weight_scale":
+                dtype = self._stored_scale_dtype
+            if name in _SCALES and dtype == torch.float32:
+                given = _formats.decode_scale(given)
+            # copy_() would cast, which rounds scales and turns a 16-bit weight into nonsense.
+            if given.shape != shape or (given.dtype != dtype and name != "bias"):
+                error_msgs.append(
+                    f"{prefix}{name} is {given.dtype} of shape {list(given.shape)}; expected "
+                    f"{dtype} of shape {list(shape)}"
+                )
+                return
+            if name == "weight":
+                given = preshuffle(given, pad=True)
+            state[prefix + name] = self._from_ocp(name, given) if self._is_converted else given
+        super()._load_from_state_dict(
+            state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        self._match_device()
+
+
+def _warn_of_missing_gradient() -> None:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        warnings.warn(
+            "QuantLinear is for inference: no gradient passes through it. Call eval() or use "
+            "torch.no_grad()",
+            stacklevel=3,
+        )
+
+
+def quantize_layer(
+    weight: Tensor,
+    bias: Tensor | None,
+    scheme: str,
+    activations: Activations | None,
+    layer_type: type[QuantLinear] = QuantLinear,
+) -> QuantLinear:
+    recipe = scheme_named(scheme)
+    scale_dtype = recipe.scale_dtype or weight.dtype
+    q, scale = quantize(weight, recipe.weight_dtype, recipe.block_size, scale_dtype=scale_dtype)
+    activations = activations or recipe.activations
+    is_microscaled = activations == "fp4" or scale_dtype in E8M0_DTYPES
+    return layer_type(
+        q,
+        scale,
+        bias,
+        block_size=recipe.block_size,
+        activations=activations,
+        input_block_size=(1, 32) if is_microscaled else None,
+        input_scale_dtype=torch.uint8 if is_microscaled else torch.float32,
+    )

@@ -1,0 +1,125 @@
+"""Swaps a model's linear layers for quantized ones."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from torch_ck._linear import QuantLinear, quantize_layer
+from torch_ck._schemes import Activations, check_activations, scheme_named
+
+Model = TypeVar("Model", bound=nn.Module)
+Item = TypeVar("Item")
+
+DEFAULT_SKIP = ("lm_head",)
+
+
+def with_progress(items: Sequence[Item], label: str, show: bool) -> Iterable[Item]:
+    if not show:
+        return items
+    from tqdm.auto import tqdm  # an optional dependency
+
+    return tqdm(items, desc=label)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a shell pattern matches whole parts of a dotted name."""
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores `[K, N]`."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def is_linear(module: nn.Module) -> bool:
+    # A subclass may compute something else, or have a parent that reads its weight.
+    return type(module) is nn.Linear or is_transposed_linear(module)
+
+
+def weight_of(module: nn.Module) -> Tensor:
+    weight = module.get_parameter("weight")
+    return weight.T if is_transposed_linear(module) else weight
+
+
+def stacked_experts(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name]
+
+
+def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    # Transformers lists here the layers that overflow in 16 bits.
+    patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return [
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if is_linear(module) and not matches(name, patterns)
+    ]
+
+
+def _check_layer(name: str, weight: Tensor, needs_even_k: bool) -> None:
+    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
+    elif needs_even_k and weight.shape[1] % 2:
+        problem = f"has {weight.shape[1]} inputs; expected an even number for 4 bits"
+    else:
+        return
+    raise ValueError(f"{name} {problem}. Name it in skip to leave it as it is")
+
+
+def _leave_fused_paths(model: nn.Module) -> None:
+    """PyTorch's encoder has a fused path that would read the weights as plain floats."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def quantize_model(
+    model: Model,
+    scheme: str = "fp8-block",
+    skip: str | Iterable[str] = DEFAULT_SKIP,
+    *,
+    activations: Activations | None = None,
+    progress: bool = False,
+) -> Model:
+    """Replaces a model's linear layers with `QuantLinear`, in place and one at a time.
+
+    Args:
+        model: Any module that has linear layers among its descendants.
+        scheme: As for `QuantLinear.from_linear`.
+        skip: Layers to leave as they are. Each entry is a shell pattern for whole parts of a
+            layer's dotted name, such as `"lm_head"`, `"layers.0"` or `"*_proj"`.
+        activations: Overrides the scheme's format for inputs.
+        progress: Shows a progress bar, which needs tqdm.
+
+    Returns:
+        `model`.
+    """
+    needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
+    check_activations(activations)
+    if is_linear(model):
+        raise ValueError("a layer cannot replace itself; use QuantLinear.from_linear")
+    names = layers_to_quantize(model, skip)
+    # Checked first, so that a refusal leaves the model whole.
+    for name in names:
+        _check_layer(name, weight_of(model.get_submodule(name)), needs_even_k)
+    if experts := stacked_experts(model):
+        warnings.warn(f"stacked experts, such as {experts[0]}, stay unquantized", stacklevel=2)
+
+    # A layer that is used in several places stays shared.
+    places: dict[int, list[str]] = {}
+    for name in names:
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    for shared in with_progress(list(places.values()), "Quantizing", progress):
+        linear = model.get_submodule(shared[0])
+        bias = getattr(linear, "bias", None)
+        layer: QuantLinear = quantize_layer(weight_of(linear), bias, scheme, activations)
+        for name in shared:
+            model.set_submodule(name, layer.train(linear.training))
+    _leave_fused_paths(model)
+    return model
