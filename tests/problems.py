@@ -1,0 +1,239 @@
+"""Seeded GEMM problems: a `Case` describes one, and builds a `Problem` that can check a result."""
+
+import dataclasses
+import itertools
+
+import reference
+import torch
+from reference import DTYPES, PACKED, WHOLE, bits, decode, encode
+
+import torch_ck  # noqa: F401  (registers the ops)
+
+TENSOR = (WHOLE, WHOLE)
+ROW = (1, WHOLE)
+GROUP = (1, 128)
+BLOCK = (128, 128)
+# A permuteN layout is (repeats, waves).
+LAYOUTS = ("plain", "preshuffled", (2, 4))
+
+# The standard deviation of random data that fills a format without often saturating it.
+DEVIATIONS = {"int8": 32.0, "int4": 3.0, "fp4": 2.0, "bf16": 1.0, "fp16": 1.0}
+FP8_DEVIATION = 32.0
+
+quant_gemm = torch.ops.ck.quant_gemm
+quant_gemm_out = torch.ops.ck.quant_gemm_out
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    m: int = 5
+    n: int = 144
+    k: int = 384
+    a: str = "e4m3"
+    b: str = "e4m3"
+    a_block: tuple[int, int] | None = GROUP
+    b_block: tuple[int, int] | None = BLOCK
+    a_scale: str = "fp32"
+    b_scale: str = "fp32"
+    zero_points: bool = False
+    bias: str | None = None
+    out: str = "fp32"
+    layout: str | tuple[int, int] = "plain"
+    split_k: int | None = None
+    batch_invariant: bool = False
+    data: str = "integer"  # which is exact; or gaussian, positive or outliers
+    seed: int = 0
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    def __str__(self):
+        changes = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)[3:]
+            if getattr(self, field.name) != field.default
+        }
+        words = [f"{self.m}x{self.n}x{self.k}", *(f"{k}={v}" for k, v in changes.items())]
+        return "-".join(words).replace(" ", "")
+
+    def shape_tells(self, block):
+        """Whether a scale's shape is enough for the op to find this blocking."""
+        return block in (None, TENSOR, ROW, GROUP, BLOCK) or (
+            block[0] == 1 and self.k % block[1] == 0
+        )
+
+    def build(self, device):
+        return Problem(self, device)
+
+    def check(self, device):
+        self.build(device).check()
+
+
+def check_all(cases, device):
+    """Checks many small cases in one test, and names each that fails."""
+    cases, failures = list(cases), []
+    assert cases
+    for case in cases:
+        try:
+            case.check(device)
+        except AssertionError as error:
+            failures.append(f"{case}: {error}")
+    assert not failures, f"{len(failures)} of {len(cases)} failed:\n" + "\n".join(failures[:8])
+
+
+def every(base, **choices):
+    """The case with every combination of the choices."""
+    for values in itertools.product(*choices.values()):
+        yield base.but(**dict(zip(choices, values, strict=True)))
+
+
+class Problem:
+    """Plain tensors, which a test may edit in place or replace with other views of them."""
+
+    def __init__(self, case, device):
+        self.case = case
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(case.seed)
+        # Integer products stay within 32.
+        a_limit = 2 if case.zero_points else 4
+        self.a, self.a_scale = self.operand(case.m, case.a, case.a_block, case.a_scale, a_limit)
+        self.b, self.b_scale = self.operand(case.n, case.b, case.b_block, case.b_scale, 8)
+        self.b_zero = self.bias = None
+        if case.zero_points:
+            self.b_zero = self.integers(0, 15, self.b_scale.shape).to(torch.uint8)
+        if case.bias:
+            self.bias = encode(self.values((case.n,), case.k**0.5, 64), case.bias)
+
+    def integers(self, low, high, shape):
+        return torch.randint(low, high + 1, shape, generator=self.generator, device=self.device)
+
+    def uniform(self, shape):
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def values(self, shape, deviation, integer_limit):
+        if self.case.data == "integer":
+            return self.integers(-integer_limit, integer_limit, shape).float()
+        values = torch.randn(shape, generator=self.generator, device=self.device) * deviation
+        if self.case.data == "outliers":
+            return torch.where(self.uniform(shape) < 0.01, values * 4, values / 8)
+        return values.abs() if self.case.data == "positive" else values
+
+    def operand(self, rows, name, block, scale_name, integer_limit):
+        shape = (rows, self.case.k)
+        deviation = DEVIATIONS.get(name, FP8_DEVIATION) if block else 2.0
+        data = encode(self.values(shape, deviation, integer_limit), name)
+        if block is None:
+            return data, None
+        grid = reference.grid_shape(shape, block)
+        if self.case.data == "integer":
+            scale = (2 ** self.integers(0, 2, grid)) / 2
+        else:
+            scale = (self.uniform(grid) + 0.5) / deviation
+        return data, encode(scale, scale_name)
+
+    def dequantized(self):
+        """a, b and the bias in float64."""
+        case = self.case
+        a, b = decode(self.a, case.a), decode(self.b, case.b)
+        if self.b_zero is not None:
+            b = b + 8 - reference.spread(self.b_zero.double(), b.shape, case.b_block)
+        if case.a_block:
+            a = a * reference.spread(decode(self.a_scale, case.a_scale), a.shape, case.a_block)
+        if case.b_block:
+            b = b * reference.spread(decode(self.b_scale, case.b_scale), b.shape, case.b_block)
+        return a, b, None if self.bias is None else self.bias.double()
+
+    def expected(self):
+        return reference.product(*self.dequantized())
+
+    def arguments(self, **changes):
+        """What quant_gemm and quant_gemm_out share. Optional ones are given only where needed."""
+        case = self.case
+        call = {
+            name: getattr(self, name) for name in ("a", "b", "a_scale", "b_scale", "bias", "b_zero")
+        }
+        call |= {"split_k": case.split_k, "batch_invariant": case.batch_invariant}
+        if case.layout != "plain":
+            sizes = () if case.layout == "preshuffled" else case.layout
+            call["b"] = reference.preshuffle(self.b, *sizes)
+            if call["b"].shape[:-3].numel() * 16 != case.n:
+                call["n"] = case.n
+        if not (case.shape_tells(case.a_block) and case.shape_tells(case.b_block)):
+            call["block_size"] = case.b_block or case.a_block
+        for side, name, microscaled in (
+            ("a", case.a, case.a_block is not None and case.a_scale == "e8m0"),
+            ("b", case.b, case.b_block is not None and case.b_scale == "e8m0"),
+        ):
+            if name in PACKED and (name == "fp4") != microscaled:
+                call[f"{side}_format"] = name
+        return call | changes
+
+    def run(self, **changes):
+        return quant_gemm(**self.arguments(**changes), out_dtype=DTYPES[self.case.out])
+
+    def verify(self, out):
+        assert out.dtype == DTYPES[self.case.out]
+        assert out.device == self.a.device
+        if self.case.data == "integer":
+            reference.assert_exact(out, self.expected())
+        else:
+            reference.assert_within_bound(out, *self.dequantized())
+
+    def check(self, **changes):
+        self.verify(self.run(**changes))
+
+
+def poisoned(shape, dtype, device):
+    """A tensor of NaN, or of large values where the dtype has none."""
+    raw = torch.empty(shape, dtype=dtype, device=device)
+    fnuz = dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.int8)
+    bits(raw).fill_(0x80 if fnuz else 0xFF if raw.element_size() == 1 else -1)
+    return raw
+
+
+def restrided(tensor, strides, offset=0):
+    """The same values with other strides, in a buffer that is otherwise poisoned."""
+    span = sum(max(size - 1, 0) * step for size, step in zip(tensor.shape, strides, strict=True))
+    buffer = poisoned((offset + span + 256,), tensor.dtype, tensor.device)
+    view = buffer.as_strided(tensor.shape, strides, offset)
+    bits(view).copy_(bits(tensor))
+    return view
+
+
+def padded_rows(tensor, pitch, offset=0):
+    return restrided(tensor, (pitch, 1), offset)
+
+
+# Ways in which a matrix may lie in memory.
+STORAGES = {
+    "dense": lambda t: t,
+    "aligned_padding": lambda t: padded_rows(t, (t.shape[1] + 31) // 16 * 16, 16),
+    "odd_padding": lambda t: padded_rows(t, t.shape[1] + 3),
+    "odd_offset": lambda t: padded_rows(t, max(t.shape[1], 1), 1),
+    "column_major": lambda t: restrided(t, (1, max(t.shape[0], 1))),
+    "padded_columns": lambda t: restrided(t, (1, t.shape[0] + 5), 3),
+    "every_other": lambda t: restrided(t, (2 * t.shape[1] + 1, 2)),
+}
+
+
+def ones(rows, k, device):
+    return torch.full((rows, k), 0x38, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+
+
+# One case for each family of kernels that models use.
+FAMILIES = {
+    "fp8-block": Case(),
+    "fp8-row": Case(a_block=ROW, b_block=ROW),
+    "fp8-tensor": Case(a_block=TENSOR, b_block=TENSOR),
+    "fnuz-block": Case(a="e4m3fnuz", b="e4m3fnuz"),
+    "int8-row": Case(a="int8", b="int8", a_block=ROW, b_block=ROW),
+    "w8-fp8": Case(a="bf16", a_block=None),
+    "w8-int8": Case(a="fp16", b="int8", a_block=None, b_block=ROW),
+    "w4-int4": Case(a="bf16", b="int4", a_block=None, b_block=GROUP, b_scale="bf16"),
+    "w4-zeros": Case(a="fp16", b="int4", a_block=None, b_block=(1, 32), zero_points=True),
+    "w4-mxfp4": Case(a="bf16", b="fp4", a_block=None, b_block=(1, 32), b_scale="e8m0"),
+    "w4a8": Case(b="int4", a_block=ROW, b_block=GROUP),
+    "mxfp4": Case(
+        a="fp4", b="fp4", a_block=(1, 32), b_block=(1, 32), a_scale="e8m0", b_scale="e8m0"
+    ),
+}
