@@ -7,8 +7,8 @@ from torch_ck._formats import AITER_MARK_ERROR, as_integers
 
 TILE = 16  # a tile is this many rows of this many bytes
 
-# permuteN's (repeats, waves), from the longest run of rows to the shortest.
-_RUNS = ((4, 2), (4, 1), (2, 1), (1, 1))
+# permuteN's (repeats, waves), longest run first. The GPU stores two repeats as one vector.
+_RUNS = ((2, 4), (2, 2), (2, 1), (1, 1))
 
 
 def tile_rows(rows: Tensor, height: int, width: int) -> Tensor:

@@ -1,0 +1,131 @@
+"""The schemes in plain PyTorch and float64. Nothing here calls torch_ck."""
+
+import copy
+
+import torch
+from torch import nn
+
+FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+LARGEST = {"fp8": 448.0, "fnuz": 240.0, "int8": 127.0, "int4": 7.0, "fp4": 6.0}
+
+# The weight's format and block, then the input's.
+SCHEMES = {
+    "fp8-block": ("fp8", (128, 128), "fp8", (1, 128)),
+    "fp8-row": ("fp8", (1, -1), "fp8", (1, -1)),
+    "fp8-tensor": ("fp8", (-1, -1), "fp8", (-1, -1)),
+    "int8-row": ("int8", (1, -1), "int8", (1, -1)),
+    "int4-group": ("int4", (1, 128), "none", (1, 128)),
+    "mxfp4": ("fp4", (1, 32), "none", (1, 32)),
+}
+
+
+def round_to(values, format):
+    values = values.clamp(-LARGEST[format], LARGEST[format])
+    if format in ("fp8", "fnuz"):
+        return values.to(torch.float8_e4m3fn if format == "fp8" else torch.float8_e4m3fnuz).float()
+    if format == "fp4":
+        # argmin takes the first of two equal distances, so the even codes come first.
+        candidates = FP4_VALUES[[0, 2, 4, 6, 1, 3, 5, 7]]
+        return values.sign() * candidates[(values.abs()[..., None] - candidates).abs().argmin(-1)]
+    return values.round()
+
+
+def fake_quantize(x, format, block, scale_dtype=torch.float32):
+    """The float64 values, on the CPU, that `x` stands for once quantized."""
+    rows = x.detach().cpu().float().reshape(-1, x.shape[-1])
+    gn, gk = (size if step == -1 else step for step, size in zip(block, rows.shape, strict=True))
+    padded = nn.functional.pad(rows, (0, -rows.shape[1] % gk, 0, -rows.shape[0] % gn))
+    blocks = padded.unflatten(1, (-1, gk)).unflatten(0, (-1, gn))
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    scale = torch.where(largest == 0, 1.0, largest / torch.full_like(largest, LARGEST[format]))
+    is_e8m0 = scale_dtype == torch.uint8
+    scale = (scale.double().log2().ceil().exp2() if is_e8m0 else scale.to(scale_dtype)).float()
+    values = (round_to(blocks / scale, format).double() * scale).view_as(padded)
+    return values[: rows.shape[0], : rows.shape[1]].reshape(x.shape)
+
+
+def computes_in_fnuz(device):
+    is_amd = torch.device(device).type == "cuda" and torch.version.hip
+    return bool(is_amd) and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
+
+
+class EmulatedLinear(nn.Module):
+    """A float64 layer on a dequantized weight, which rounds its input as a quantized one does."""
+
+    def __init__(self, weight, bias, format="none", block=None, scale_dtype=torch.float32):
+        super().__init__()
+        self.values = weight.detach().cpu().double()
+        self.offsets = torch.zeros(len(weight)) if bias is None else bias.detach().cpu().double()
+        self.format, self.block, self.scale_dtype = format, block, scale_dtype
+        self.static_scale = None
+
+    @classmethod
+    def of(cls, linear, scheme, activations=None):
+        format, block, input_format, input_block = SCHEMES[scheme]
+        scale_dtype = {"int4": linear.weight.dtype, "fp4": torch.uint8}.get(format, torch.float32)
+        weight = fake_quantize(linear.weight, format, block, scale_dtype)
+        if format == "fp4" or activations == "fp4":
+            return cls(weight, linear.bias, activations or input_format, (1, 32), torch.uint8)
+        return cls(weight, linear.bias, activations or input_format, input_block)
+
+    def rounded(self, x):
+        if self.format == "none":
+            return (x.bfloat16() if x.dtype == torch.float32 else x).detach().cpu().double()
+        if self.static_scale is not None:
+            scale = self.static_scale.float()
+            return round_to(x.cpu().float() / scale, self.format).double() * scale
+        format = "fnuz" if self.format == "fp8" and computes_in_fnuz(x.device) else self.format
+        return fake_quantize(x, format, self.block, self.scale_dtype)
+
+    def forward(self, x):
+        return (self.rounded(x) @ self.values.T + self.offsets).to(x)
+
+    def check(self, x, out):
+        """Holds every element of `out` to the error bound of `quant_gemm`."""
+        a = self.rounded(x)
+        exact = a @ self.values.T + self.offsets
+        rss = (a.square() @ self.values.square().T + self.offsets.square()).sqrt()
+        bound = (torch.finfo(out.dtype).eps / 2 + 2**-9) * exact.abs() + 2**-6 * rss
+        assert (out.shape, out.dtype) == (exact.shape, x.dtype)
+        excess = (out.cpu().double() - exact).abs() - bound
+        assert (excess <= 0).all(), f"{(excess > 0).sum()} elements are out of bounds"
+
+
+def emulate_model(model, scheme):
+    emulated = copy.deepcopy(model)
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and name != "lm_head":
+            emulated.set_submodule(name, EmulatedLinear.of(module, scheme))
+    return emulated
+
+
+def check_layers_as_they_run(model, emulated):
+    """Checks each layer on the input that it really gets. Returns the names, as they are checked.
+
+    Whole models drift apart, since a last-place difference can flip a later rounding to 8 bits.
+    """
+    checked = []
+    for name, twin in emulated.named_modules():
+        if isinstance(twin, EmulatedLinear):
+
+            def check(_, inputs, out, name=name, twin=twin):
+                twin.check(inputs[0], out)
+                checked.append(name)
+
+            model.get_submodule(name).register_forward_hook(check)
+    return checked
+
+
+def distance(values, reference):
+    reference = reference.cpu().double()
+    return ((values.cpu().double() - reference).norm() / reference.norm()).item()
+
+
+def same_bits(left, right):
+    if (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    return torch.equal(*(t.cpu().contiguous().flatten().view(torch.uint8) for t in (left, right)))
+
+
+def same_state(left, right):
+    return left.keys() == right.keys() and all(same_bits(left[key], right[key]) for key in left)

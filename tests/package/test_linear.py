@@ -1,0 +1,206 @@
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+from emulation import SCHEMES, EmulatedLinear, same_bits, same_state
+from torch import nn
+
+import torch_ck
+from torch_ck import QuantLinear
+
+E4M3 = torch.float8_e4m3fn
+
+
+def random_linear(device="cpu", k=320, n=200, dtype=torch.float32, seed=0):
+    """Ragged in N and K, with magnitudes that differ from block to block."""
+    torch.manual_seed(seed)
+    linear = nn.Linear(k, n)
+    linear.weight.data *= torch.linspace(0.2, 3, n)[:, None] * torch.linspace(3, 0.2, k)
+    return linear.to(device, dtype).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_matches_emulation(device, scheme, dtype):
+    linear = random_linear(device, dtype=dtype)
+    layer = QuantLinear.from_linear(linear, scheme)
+    for shape in [(320,), (1, 320), (2, 19, 320)]:
+        x = torch.randn(shape).to(device, dtype)
+        EmulatedLinear.of(linear, scheme).check(x, layer(x))
+    assert layer(x[:, :0]).shape == (2, 0, 200)
+
+
+@pytest.mark.parametrize("activations", ["fp8", "int8", "fp4", "none"])
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-row", "int4-group", "mxfp4"])
+def test_activations_can_be_overridden(device, scheme, activations):
+    linear, x = random_linear(device), torch.randn(5, 320).to(device)
+    layer = QuantLinear.from_linear(linear, scheme, activations=activations)
+    EmulatedLinear.of(linear, scheme, activations).check(x, layer(x))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_state_dict_is_plain_and_loads_in_place(device, scheme):
+    linear = random_linear(device, k=328)
+    source = QuantLinear.from_linear(linear, scheme)
+    state = source.state_dict()
+    assert state["weight"].shape == (200, 164 if "4" in scheme else 328)
+    values = torch_ck.dequantize(
+        state["weight"], state["weight_scale"], source.block_size, out_dtype=torch.float64
+    )
+    assert torch.equal(values.cpu(), EmulatedLinear.of(linear, scheme).values)
+
+    layer = QuantLinear.from_linear(random_linear(device, k=328, seed=1), scheme)
+    addresses = [tensor.data_ptr() for tensor in layer.buffers()]
+    for _ in range(2):
+        layer.load_state_dict({name: tensor.cpu() for name, tensor in state.items()})
+    x = torch.randn(3, 328).to(device)
+    assert torch.equal(layer(x), source(x))
+    assert [tensor.data_ptr() for tensor in layer.buffers()] == addresses
+    assert [name for name, _ in layer.named_buffers()] == ["weight", "weight_scale", "bias"]
+
+
+def test_loads_into_a_layer_built_on_meta(device):
+    source = QuantLinear.from_linear(random_linear(device))
+    layer = QuantLinear.from_linear(random_linear("meta"))
+    layer.load_state_dict(source.state_dict(), assign=True)
+    x = torch.randn(3, 320).to(device)
+    assert torch.equal(layer(x), source(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("weight", torch.ones(200, 320, dtype=torch.bfloat16)),
+        ("weight", torch.ones(199, 320).to(E4M3)),
+        ("weight", torch.ones(13, 20, 16, 16).to(E4M3)),
+        ("weight_scale", torch.ones(200, 1)),
+    ],
+)
+def test_refused_state_changes_nothing(name, wrong):
+    layer = QuantLinear.from_linear(random_linear())
+    before = copy.deepcopy(layer.state_dict())
+    other = QuantLinear.from_linear(random_linear(seed=1)).state_dict()
+    with pytest.raises(RuntimeError, match=f"{name} is .*; expected"):
+        layer.load_state_dict({**other, name: wrong})
+    assert same_state(layer.state_dict(), before)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_casts_leave_quantized_data_alone(device, scheme):
+    layer = QuantLinear.from_linear(random_linear(), scheme)
+    before = copy.deepcopy(layer.state_dict())
+    layer.to(device, torch.bfloat16).half().type(torch.float32)
+    layer.to(memory_format=torch.channels_last).to(device)
+    assert layer.weight.is_contiguous()
+    for name in ("weight", "weight_scale"):
+        assert same_bits(layer.state_dict()[name], before[name])
+    twin = EmulatedLinear.of(random_linear(), scheme)
+    twin.offsets = before["bias"].bfloat16().half().double()
+    x = torch.randn(3, 320).to(device)
+    twin.check(x, layer(x))
+
+
+def test_survives_copying_and_pickling(device):
+    layer = QuantLinear.from_linear(random_linear(device), "mxfp4")
+    torch.save(layer, file := io.BytesIO())
+    file.seek(0)
+    x = torch.randn(3, 320).to(device)
+    for other in (copy.deepcopy(layer), torch.load(file, weights_only=False)):
+        assert torch.equal(other(x), layer(x))
+
+
+def test_warns_only_when_a_gradient_is_expected():
+    layer = QuantLinear.from_linear(random_linear().train())
+    x = torch.randn(3, 320, requires_grad=True)
+    with pytest.warns(UserWarning, match="no gradient"):
+        assert not layer(x).requires_grad
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        layer(x.detach())
+        with torch.no_grad():
+            layer(x)
+        layer.eval()(x)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-row", "int4-group"])
+def test_refuses_bad_inputs(scheme):
+    layer = QuantLinear.from_linear(random_linear(), scheme)
+    with pytest.raises(RuntimeError, match="318 features; expected 320"):
+        layer(torch.ones(2, 318))
+    with pytest.raises(RuntimeError, match="x has dtype"):
+        layer(torch.ones(2, 320, dtype=torch.int8))
+
+
+def test_refuses_bad_arguments():
+    weight = torch.ones(192, 256).to(E4M3)
+    with pytest.raises(ValueError, match="expected one of fp8-block"):
+        QuantLinear.from_linear(random_linear(), "fp6")
+    with pytest.raises(ValueError, match="activations is 'fp16'"):
+        QuantLinear.from_linear(random_linear(), activations="fp16")
+    with pytest.raises(ValueError, match="from_linear quantizes"):
+        QuantLinear(weight.float(), torch.ones(1))
+    with pytest.raises(ValueError, match="block_size"):
+        QuantLinear(weight, torch.ones(3, 4))
+    with pytest.raises(ValueError, match=r"expected \[2, 2\]"):
+        QuantLinear(weight, torch.ones(3, 2), block_size=(128, 128))
+    with pytest.raises(ValueError, match="powers of two"):
+        QuantLinear(weight, torch.ones(2, 2), block_size=(96, 128))
+
+
+def test_a_ragged_block_is_the_last_one(device):
+    layer = QuantLinear(torch.ones(192, 128).to(E4M3), torch.tensor([[1.0], [2.0]])).to(device)
+    assert layer(torch.ones(128, device=device)).tolist() == [128] * 128 + [256] * 64
+
+
+class TestFnuz:
+    """Pretends that the CPU is a gfx942."""
+
+    @pytest.fixture
+    def move(self, monkeypatch):
+        def move(layer, fnuz):
+            monkeypatch.setattr(torch_ck._fnuz, "computes_in_fnuz", lambda device: fnuz)
+            return layer.to("cpu")
+
+        return move
+
+    @pytest.mark.parametrize(
+        ("scale", "value"),
+        [
+            (torch.tensor([0.75]), 0.75),
+            (torch.tensor([49152], dtype=torch.float16), 49152),
+            (torch.tensor([120], dtype=torch.uint8), 2**-7),
+        ],
+    )
+    def test_every_code_keeps_its_value(self, move, scale, value):
+        codes = torch.zeros(256, 16, dtype=torch.uint8)
+        codes[:, 0] = torch.arange(256)
+        expected = codes[:, 0].view(E4M3).float() * value
+        layer = move(QuantLinear(codes.view(E4M3), scale), fnuz=True)
+        assert layer.weight.dtype == torch.float8_e4m3fnuz
+        torch.testing.assert_close(layer(torch.ones(16)), expected, rtol=0, atol=0, equal_nan=True)
+
+        codes[0x80, 0], codes[0xFF, 0] = 0, 0x7F  # negative zero, and the second NaN
+        saved = {"weight": codes.view(E4M3), "weight_scale": scale.view(1, 1)}
+        assert same_state(layer.state_dict(), saved)
+        assert move(layer, fnuz=False).weight.dtype == E4M3
+        assert same_state(layer.state_dict(), saved)
+
+    def test_ocp_state_loads_in_place(self, move):
+        linear = random_linear()
+        state = QuantLinear.from_linear(linear).state_dict()
+        layer = move(QuantLinear.from_linear(random_linear(seed=1)), fnuz=True)
+        address = layer.weight.data_ptr()
+        layer.load_state_dict(state)
+        assert layer.weight.data_ptr() == address
+        twin, x = EmulatedLinear.of(linear, "fp8-block"), torch.randn(7, 320)
+        twin.format = "fnuz"
+        twin.check(x, layer(x))
+
+    def test_a_static_input_scale_keeps_its_range(self, move):
+        codes = torch.tensor([[0x80, 0x7E, 0x38] + [0] * 13], dtype=torch.uint8)
+        half = torch.tensor(0.5)
+        layer = QuantLinear(codes.view(E4M3), torch.ones(1), activations="fp8", input_scale=half)
+        assert move(layer, fnuz=True)(torch.full((16,), 224.0)).item() == 449 * 224
+        assert layer.state_dict()["input_scale"] == half

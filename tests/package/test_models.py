@@ -1,0 +1,113 @@
+import os
+
+import pytest
+import torch
+from emulation import SCHEMES, check_layers_as_they_run, distance, emulate_model
+from tiny_models import TOKENS, tiny_llama, transformers
+from torch import nn
+
+import torch_ck
+from torch_ck import QuantLinear
+
+pytestmark = pytest.mark.slow
+
+
+def quantized_names(model):
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if isinstance(module, QuantLinear)]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_logits_match_emulation(device, scheme):
+    model, tokens = tiny_llama().to(device), TOKENS.to(device)
+    original = model(tokens).logits
+    emulated = emulate_model(model, scheme)
+    assert torch_ck.quantize_model(model, scheme) is model
+    checked = check_layers_as_they_run(model, emulated)
+    logits, expected = model(tokens).logits, emulated(tokens).logits
+    assert len(checked) == 14
+    # A sum's last place can flip a later rounding, and FP8 tensor cores keep fewer places.
+    share_of_quantization_error = 0.4 if device == "cpu" else 0.9
+    assert distance(logits, expected) < share_of_quantization_error * distance(original, expected)
+
+
+@torch.no_grad()
+def test_a_pretrained_model_runs_on_the_gpu(cuda):
+    """TORCH_CK_TEST_MINILM names a local copy of the model."""
+    source = os.environ.get("TORCH_CK_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
+    model = transformers.AutoModel.from_pretrained(source, dtype=torch.bfloat16).to(cuda)
+    sentences = [
+        "A matrix product multiplies rows by columns and adds up the terms. " * 6,
+        "Multiplying two matrices sums the products of a row and a column. " * 6,
+        "The ferry leaves the harbour at dawn, unless the wind is too strong. " * 6,
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    inputs = tokenizer(sentences, padding=True, return_tensors="pt").to(cuda)
+
+    def embed(model):
+        states = model(**inputs).last_hidden_state.float() * inputs.attention_mask[..., None]
+        return nn.functional.normalize(states.sum(1))
+
+    original, emulated = embed(model), emulate_model(model, "fp8-block")
+    torch_ck.quantize_model(model)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        embeddings = embed(model)
+        torch.cuda.synchronize()
+    checked = check_layers_as_they_run(model, emulated)
+    assert torch.equal(embed(model), embeddings)
+    assert len(checked) == 37
+    assert (embeddings * embed(emulated)).sum(1).min() > 0.995
+    assert (embeddings * original).sum(1).min() > 0.99
+    assert embeddings[0] @ embeddings[1] > embeddings[0] @ embeddings[2] + 0.3
+
+    is_hopper = torch.version.cuda and torch.cuda.get_device_capability() == (9, 0)
+    if is_hopper and not os.environ.get("TORCH_CK_ENGINE"):
+        # All but the pooler, which sees only three rows.
+        assert sum("hopper" in event.name for event in profile.events()) >= 36
+
+
+@pytest.mark.parametrize(
+    ("skip", "count"),
+    [((), 15), ("lm_head", 14), (["layers.0", "lm_head"], 7), (["*_proj"], 1), (["proj"], 15)],
+)
+def test_skip_matches_whole_parts_of_names(skip, count):
+    assert len(quantized_names(torch_ck.quantize_model(tiny_llama(), skip=skip))) == count
+
+
+def test_shared_layers_stay_shared_and_a_second_call_changes_nothing():
+    linear = nn.Linear(32, 32)
+    model = torch_ck.quantize_model(nn.Sequential(linear, nn.ReLU(), linear))
+    first = model[0]
+    assert isinstance(first, QuantLinear)
+    assert torch_ck.quantize_model(model, "mxfp4")[2] is first
+
+
+def test_a_refusal_leaves_the_model_whole():
+    model = nn.Sequential(nn.Linear(32, 33), nn.Linear(33, 8))
+    with pytest.raises(ValueError, match="1 has 33 inputs"):
+        torch_ck.quantize_model(model, "int4-group")
+    assert not quantized_names(model)
+    with pytest.raises(ValueError, match="from_linear"):
+        torch_ck.quantize_model(model[0])
+
+
+@torch.no_grad()
+def test_pytorchs_encoder_uses_the_quantized_layers():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 5, 64)
+    expected = model(x)
+    torch_ck.quantize_model(model, "int8-row")
+    assert quantized_names(model) == ["layers.0.linear1", "layers.0.linear2"]
+    assert 0 < distance(model(x), expected) < 0.01
+
+
+@torch.no_grad()
+def test_gpt2s_transposed_layers_are_quantized():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    expected = model(TOKENS).logits
+    assert len(quantized_names(torch_ck.quantize_model(model, "int8-row"))) == 4
+    assert 0 < distance(model(TOKENS).logits, expected) < 0.01
