@@ -1,0 +1,14 @@
+# selftest_hip and selftest_cuda, for whichever backends are enabled. They build on request.
+add_library(ck_selftest STATIC EXCLUDE_FROM_ALL gemm_cases.cpp gemm_check.cpp main.cpp
+                                                numbers.cpp quantize_cases.cpp)
+target_include_directories(ck_selftest PUBLIC ..)
+target_compile_options(ck_selftest PRIVATE -O2)
+
+foreach(backend hip cuda)
+  if(TARGET ck_tile_${backend})
+    add_executable(selftest_${backend} EXCLUDE_FROM_ALL device.cpp)
+    target_link_libraries(selftest_${backend} PRIVATE ck_selftest ck_tile_${backend})
+    set_target_properties(selftest_${backend} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                         ${PROJECT_BINARY_DIR})
+  endif()
+endforeach()

@@ -1,0 +1,192 @@
+// Every compiled GEMM kernel meets the shapes and layouts at which a pipeline breaks. Formats take
+// turns, and scales are drawn from those that the kernel accepts.
+#include <bit>
+#include <stdexcept>
+
+#include "selftest/gemm_check.h"
+#include "selftest/selftest.h"
+
+namespace torch_ck::selftest {
+namespace {
+
+using enum Format;
+
+constexpr Format kOperandFormats[] = {kE4M3, kInt4,    kInt8,     kE4M3Fnuz, kBFloat16,
+                                      kFp4,  kFloat16, kE5M2Fnuz, kE5M2};
+
+constexpr OperandSpec kPreshuffled = {.preshuffled = true};
+
+constexpr OperandSpec permuted(uint8_t log2_repeats, uint8_t log2_waves) {
+  return {.preshuffled = true, .permutation = {log2_repeats, log2_waves}};
+}
+
+class CaseList {
+ public:
+  explicit CaseList(const DeviceInfo& device) : device_(device) {}
+
+  std::vector<Case> build() && {
+    for (const TileKernel kernel : compiled_kernels(device_.architecture)) {
+      choose(kernel);
+      add_shapes();
+      add_every_code();
+      if (kernel.recipe == Recipe::kInt8) add_schedules();
+      if (kernel.recipe == Recipe::kGeneral) add_pairings();
+    }
+    kernel_.reset();
+    add_planned();
+    return std::move(cases_);
+  }
+
+ private:
+  void choose(TileKernel kernel) {
+    kernel_ = kernel;
+    const RecipeTraits traits = traits_of(kernel.recipe);
+    const auto formats_of = [&](int bits) {
+      std::vector<Format> formats;
+      for (const Format format : kOperandFormats) {
+        const bool fits = bits == bits_of(traits.math)
+                              ? format == format_of(traits.math, device_.architecture)
+                              : bits == bits_of(format);
+        if (fits || kernel.recipe == Recipe::kGeneral) formats.push_back(format);
+      }
+      return formats;
+    };
+    a_formats_ = formats_of(traits.activation_bits);
+    b_formats_ = formats_of(traits.weight_bits);
+    group_shift_ = std::countr_zero(static_cast<unsigned>(traits.group));
+    // The pipeline takes whole 16-byte chunks of weights.
+    least_k_ = kernel.recipe == Recipe::kGeneral ? 6 : 128 / traits.weight_bits;
+  }
+
+  void add_shapes() {
+    const TileShape shape = shape_of(device_.architecture, *kernel_);
+    const int tokens = shape.tokens;
+    const int rows = shape.rows();
+    const int stage = shape.stage_depth();
+    const int b_offset = kernel_->recipe == Recipe::kGeneral ? 2 : 0;
+    add({.m = tokens, .n = rows, .k = 2 * greater(stage, 128), .b = kPreshuffled});
+    add({.m = tokens + 3,
+         .n = rows + 5,
+         .k = 2 * stage + least_k_,
+         .a = {.padding = 6, .offset = 2},
+         .b = {.padding = 16, .offset = b_offset},
+         .out_padding = 3});
+    add({.m = 1, .n = 7, .k = least_k_});
+    add({.m = tokens - 1, .n = 40, .k = 512 + least_k_, .b = kPreshuffled, .split_k = 3});
+    add({.m = 9, .n = 128, .k = 256 - least_k_, .b = permuted(1, 1), .out_padding = 8});
+    add({.m = 5, .n = 70, .k = 256, .b = permuted(2, 0), .split_k = 2});
+    add({.m = 6,
+         .n = 19,
+         .k = 128 + least_k_,
+         .a = {.padding = 16},
+         .data = Data::kIntegersWithNan});
+    add({.m = 11, .n = 48, .k = 3 * stage + 128, .b = kPreshuffled, .data = Data::kGaussian});
+  }
+
+  void add_every_code() {
+    GemmSpec spec = {.m = 16, .n = 16, .k = 128, .data = Data::kEveryWeightCode};
+    for (const Format format : b_formats_) add(spec, next_a_format(), format);
+    spec.data = Data::kEveryActivationCode;
+    for (const Format format : a_formats_) add(spec, format, next_b_format());
+  }
+
+  // The order of tiles, the panels and the reduction do not depend on the recipe.
+  void add_schedules() {
+    const TileShape shape = shape_of(device_.architecture, *kernel_);
+    if (shape.tokens == 16) add({.m = 10 * 16 + 1, .n = 2 * shape.rows() + 8, .k = 32});
+    add({.m = 7, .n = 300, .k = 144, .b = permuted(1, 2), .split_k = 2, .small_panels = true});
+    add({.m = 7, .n = 264, .k = 48, .b = permuted(4, 0), .small_panels = true});
+    add({.m = 3, .n = 18, .k = 11 * 128, .split_k = 11});
+  }
+
+  void add_pairings() {
+    for (const Format a : kOperandFormats) {
+      for (const Format b : kOperandFormats) {
+        const bool odd = bits_of(a) != 4 && bits_of(b) != 4;
+        add({.m = 5, .n = 19, .k = odd ? 75 : 74, .b = {.preshuffled = random_.between(0, 1) == 1}},
+            a, b);
+      }
+    }
+  }
+
+  void add_planned() {
+    group_shift_ = 7;
+    const Format fp8 = format_of(Math::kFp8, device_.architecture);
+    add({.m = 3, .n = 20, .k = 0, .split_k = 0}, fp8, fp8);
+    add({.m = 1, .n = 64, .k = 4096, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
+    add({.m = 150, .n = 192, .k = 256, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
+    add({.m = 4, .n = 96, .k = 2048, .b = kPreshuffled, .split_k = 0}, kBFloat16, kInt4);
+  }
+
+  Format next_a_format() { return a_formats_[a_turn_++ % a_formats_.size()]; }
+  Format next_b_format() { return b_formats_[b_turn_++ % b_formats_.size()]; }
+
+  std::optional<ValuesSpec> draw_scale(std::initializer_list<int> row_shifts) {
+    if (random_.between(0, 9) == 0) return std::nullopt;
+    const int group = group_shift_;
+    return ValuesSpec{
+        .format = random_.among({kFloat32, kFloat32, kBFloat16, kFloat16, kE8M0, kE4M3}),
+        .row_shift = static_cast<uint8_t>(random_.among(row_shifts)),
+        .k_shift =
+            static_cast<uint8_t>(random_.among({group, group, group, group + 1, +kWholeAxis})),
+        .column_major = random_.between(0, 1) == 1};
+  }
+
+  void draw_rest(GemmSpec& spec) {
+    spec.a_scale = draw_scale({0, 0, 0, kWholeAxis});
+    spec.b_scale = draw_scale({0, 0, 0, 2, 4, 5, 7, kWholeAxis});
+    // Sums of far-apart values would not be exact.
+    const bool single_terms =
+        spec.data == Data::kEveryWeightCode || spec.data == Data::kEveryActivationCode;
+    spec.b_zero.reset();
+    if (spec.b.format == kInt4 && spec.b_scale && spec.data != Data::kEveryActivationCode &&
+        random_.between(0, 2) != 0) {
+      spec.b_zero = spec.b_scale;
+      spec.b_zero->format = kUInt8;
+    }
+    if (single_terms) return;
+    spec.out_format = random_.among({kFloat32, kBFloat16, kFloat16});
+    // Large zero points could overflow float16.
+    if (spec.b_zero && spec.out_format == kFloat16) spec.out_format = kFloat32;
+    spec.bias.reset();
+    if (random_.between(0, 2) != 0) {
+      spec.bias = {.format = random_.among({kFloat32, kBFloat16, kFloat16}), .row_shift = 0};
+    }
+  }
+
+  void add(const GemmSpec& spec) { add(spec, next_a_format(), next_b_format()); }
+
+  void add(GemmSpec spec, Format a, Format b) {
+    spec.kernel = kernel_;
+    spec.a.format = a;
+    spec.b.format = b;
+    if (bits_of(b) == 16 && spec.b.preshuffled) spec.b = {.format = b};
+    for (int attempt = 0; attempt < 10000; ++attempt) {
+      draw_rest(spec);
+      if (!is_runnable(spec, device_.architecture)) continue;
+      cases_.push_back({name_of(spec), [spec, device = device_, seed = cases_.size()] {
+                          return check(spec, device, seed);
+                        }});
+      return;
+    }
+    throw std::logic_error("the kernel takes no such problem: " + name_of(spec));
+  }
+
+  DeviceInfo device_;
+  Random random_{2};
+  std::vector<Case> cases_;
+
+  std::optional<TileKernel> kernel_;
+  std::vector<Format> a_formats_;
+  std::vector<Format> b_formats_;
+  size_t a_turn_ = 0;
+  size_t b_turn_ = 0;
+  int group_shift_ = 0;
+  int least_k_ = 0;
+};
+
+}  // namespace
+
+std::vector<Case> gemm_cases(const DeviceInfo& device) { return CaseList(device).build(); }
+
+}  // namespace torch_ck::selftest

@@ -1,0 +1,30 @@
+// The simulated GPU as the tile engine and the self-test see it. Its memory is the host's heap.
+#include "selftest/device.h"
+
+#include <cstring>
+#include <new>
+
+#include "tile/tile.h"
+
+namespace torch_ck {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+
+}  // namespace
+
+const DeviceInfo& tile::device_info(int /*device*/) {
+  static constexpr DeviceInfo kDevice = {.architecture = Architecture::SIMULATED_ARCHITECTURE,
+                                         .processors = 6};
+  return kDevice;
+}
+
+std::string selftest::open_device(int /*index*/) { return "simulated " SIMULATED_TARGET; }
+
+void* selftest::allocate(size_t bytes) { return operator new(bytes, kAlignment); }
+
+void selftest::release(void* address) noexcept { operator delete(address, kAlignment); }
+
+void selftest::copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+
+}  // namespace torch_ck

@@ -1,0 +1,31 @@
+// What the models of instructions are made of.
+#pragma once
+
+#include <cstdint>
+
+#include "core/format.h"
+#include "simulator/lane_maps.h"
+
+namespace torch_ck::simulator {
+
+// The value of every code of a format of 16 bits or fewer.
+const float* values_of(Format format);
+
+// Into bfloat16 or float16: to nearest, and to infinity on overflow.
+uint32_t round_to(Format format, double value);
+
+uint32_t shuffle(uint32_t bits, int lane);
+
+struct MatrixInstruction {
+  Family family;
+  int k;
+  Format a;
+  Format b;  // INT8 accumulates in int32, and all else in float32
+
+  bool operator==(const MatrixInstruction&) const = default;
+};
+
+// One lane's registers of each matrix.
+void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums);
+
+}  // namespace torch_ck::simulator

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "simulator/amd_builtins.h"
+#include "simulator/intrinsics.h"
