@@ -80,6 +80,14 @@ inline constexpr auto kWmmaGfx11 = simulator::Family::kWmmaGfx11;
 inline constexpr auto kWmmaGfx12 = simulator::Family::kWmmaGfx12;
 inline constexpr auto kWmmaGfx1250 = simulator::Family::kWmmaGfx1250;
 
+inline simulator::MatrixInstruction f8f6f4(simulator::Family family, int a_format, int b_format) {
+  const auto format = [](int number) {
+    require(number == 0 || number == 1 || number == 4);
+    return number == 0 ? kFp8 : number == 1 ? kBf8 : Format::kFp4;
+  };
+  return {family, 128, format(a_format), format(b_format)};
+}
+
 }  // namespace model
 
 inline constexpr auto __builtin_amdgcn_mfma_f32_16x16x16bf16_1k =
@@ -115,18 +123,24 @@ inline constexpr auto __builtin_amdgcn_wmma_f32_16x16x128_bf8_bf8 = model::kWmma
 inline constexpr auto __builtin_amdgcn_wmma_i32_16x16x64_iu8 =
     model::kWmmaInt8<model::kWmmaGfx1250, 64>;
 
-// Formats are numbered 0 for e4m3, 1 for e5m2 and 4 for FP4. Constant zeros for both scales select
-// the instruction without them.
+// Constant zeros for both scales select the instruction without them.
 inline model::Vector<float, 4> __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
     model::Vector<int, 8> a, model::Vector<int, 8> b, model::Vector<float, 4> c, int a_format,
-    int b_format, int a_byte, int a_scales, int b_byte, int b_scales) {
-  const auto format = [](int number) {
-    model::require(number == 0 || number == 1 || number == 4);
-    return number == 0 ? model::kFp8 : number == 1 ? model::kBf8 : Format::kFp4;
-  };
-  model::require((a_byte | a_scales | b_byte | b_scales) == 0);
-  simulator::multiply_add({simulator::Family::kMfma, 128, format(a_format), format(b_format)}, &a,
-                          &b, &c);
+    int b_format, int a_byte, uint32_t a_scales, int b_byte, uint32_t b_scales) {
+  std::optional<simulator::Scales> scales;
+  if ((a_scales | b_scales) != 0) scales = {a_scales >> 8 * a_byte, b_scales >> 8 * b_byte};
+  simulator::multiply_add(model::f8f6f4(simulator::Family::kMfma, a_format, b_format), &a, &b, &c,
+                          scales);
+  return c;
+}
+
+inline model::Vector<float, 8> __builtin_amdgcn_wmma_scale_f32_16x16x128_f8f6f4(
+    int a_format, const model::Vector<int, 16>& a, int b_format, const model::Vector<int, 16>& b,
+    int modifier, model::Vector<float, 8> c, int a_half, int a_scale_format, uint32_t a_scales,
+    int b_half, int b_scale_format, uint32_t b_scales, bool /*reuse_a*/, bool /*reuse_b*/) {
+  model::require((modifier | a_half | a_scale_format | b_half | b_scale_format) == 0);
+  simulator::multiply_add(model::f8f6f4(model::kWmmaGfx1250, a_format, b_format), &a, &b, &c,
+                          {{a_scales, b_scales}});
   return c;
 }
 

@@ -29,6 +29,7 @@ struct MatrixOperands {
   const void* a;
   const void* b;
   void* sums;
+  std::optional<Scales> scales;
 };
 
 constexpr int kLongestK = 128;
@@ -67,6 +68,20 @@ void gather(std::span<void* const> operands, Side side, float (&matrix)[kLongest
   }
 }
 
+void apply_scales(std::span<void* const> operands, Side side, float (&matrix)[kLongestK][16]) {
+  const bool by_lane =
+      static_cast<MatrixOperands*>(operands[0])->instruction.family == Family::kMfma;
+  const float* values = values_of(Format::kE8M0);
+  for (int k = 0; k < kLongestK; ++k) {
+    for (int row = 0; row < 16; ++row) {
+      const int lane = by_lane ? k / 32 * 16 + row : row;
+      const Scales scales = static_cast<MatrixOperands*>(operands[lane])->scales.value();
+      const uint32_t bytes = side == Side::kA ? scales.a : scales.b;
+      matrix[k][row] *= values[bytes >> (by_lane ? 0 : k / 32 * 8) & 0xFF];
+    }
+  }
+}
+
 template <typename Sum>
 void scatter(const float (&products)[16][16], Family family, int lane, void* registers) {
   Sum sums[8];
@@ -88,6 +103,10 @@ void run_multiply_add(std::span<void* const> operands) {
   static float b[kLongestK][16];
   gather(operands, Side::kA, a);
   gather(operands, Side::kB, b);
+  if (static_cast<MatrixOperands*>(operands[0])->scales) {
+    apply_scales(operands, Side::kA, a);
+    apply_scales(operands, Side::kB, b);
+  }
   // One instruction's INT8 sums stay below 2^24, so they are exact.
   float products[16][16] = {};
   for (int m = 0; m < 16; ++m) {
@@ -132,8 +151,9 @@ uint32_t shuffle(uint32_t bits, int lane) {
   return operands.result;
 }
 
-void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums) {
-  MatrixOperands operands = {.instruction = instruction, .a = a, .b = b, .sums = sums};
+void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums,
+                  std::optional<Scales> scales) {
+  MatrixOperands operands = {instruction, a, b, sums, scales};
   execute(run_multiply_add, &operands);
 }
 

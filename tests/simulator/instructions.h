@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/format.h"
 #include "simulator/lane_maps.h"
@@ -25,7 +26,15 @@ struct MatrixInstruction {
   bool operator==(const MatrixInstruction&) const = default;
 };
 
+// E8M0 scales, one for each 32 elements of K. On gfx950 lane 16x + row holds block x's in its low
+// byte. On gfx1250 lane `row` holds it in byte x.
+struct Scales {
+  uint32_t a;
+  uint32_t b;
+};
+
 // One lane's registers of each matrix.
-void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums);
+void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums,
+                  std::optional<Scales> scales = std::nullopt);
 
 }  // namespace torch_ck::simulator

@@ -1,0 +1,129 @@
+"""Checks the compiled AMD kernels, and prints their resources. Nothing here is a timing.
+
+usage: check.py LIBRARY KERNEL_TABLE_PROGRAM LLVM_TOOLS_FOLDER
+"""
+
+import csv
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from code_objects import MATRIX, read_kernels
+
+VECTOR_OR_MEMORY = ("v_", "ds_", "global_", "buffer_", "flat_", "scratch_")
+MOST_PER_MFMA = 3
+OPCODE_OF_MATH = {
+    "fp8": "fp8_fp8|f8f6f4",
+    "bf8": "bf8_bf8|f8f6f4",
+    "fp4": "f8f6f4",
+    "int8": "i8$|iu8$",
+    "bf16": "bf16",
+    "f16": "[^b]f16$",
+}
+
+
+class Processor(NamedTuple):
+    """Four SIMDs and their LDS: a CU on CDNA, a pair of CUs on RDNA."""
+
+    registers: int  # of a SIMD, for each lane
+    register_granule: int
+    waves: int  # of a SIMD
+    lds_kib: int
+
+
+# The gfx11 figures are the gfx1100's. Smaller parts of that family have fewer registers.
+PROCESSORS = {
+    "gfx90a": Processor(512, 8, 8, 64),
+    "gfx942": Processor(512, 8, 8, 64),
+    "gfx950": Processor(512, 8, 8, 160),
+    "gfx11": Processor(1536, 24, 16, 128),
+    "gfx120": Processor(1536, 24, 16, 128),
+    "gfx1250": Processor(1024, 16, 16, 320),
+}
+
+
+def waves_per_simd(metadata, processor):
+    granules = math.ceil(metadata["vgpr_count"] / processor.register_granule)
+    room = min(processor.waves, processor.registers // (granules * processor.register_granule))
+    block_waves = metadata["max_flat_workgroup_size"] // metadata["wavefront_size"]
+    by_lds = processor.lds_kib * 1024 // max(metadata["group_segment_fixed_size"], 1)
+    return min(4 * room // block_waves, by_lds) * block_waves / 4
+
+
+def others_per_matrix(loop):
+    matrix = sum(op.startswith(MATRIX) for op in loop)
+    others = sum(op.startswith(VECTOR_OR_MEMORY) for op in loop) - matrix
+    return others / matrix if matrix else math.inf
+
+
+def spill_faults(metadata):
+    for key in ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"):
+        if metadata[key] != 0:
+            yield f"{key} is {metadata[key]}"
+
+
+def loop_faults(kernel, loop, row):
+    expected = OPCODE_OF_MATH[row["math"]]
+    if not any(op.startswith(MATRIX) and re.search(expected, op) for op in loop):
+        yield f"the main loop has no {row['math']} matrix instruction"
+    if (kernel.target, row["name"]) != ("gfx942", "fp8/prefill"):
+        return
+    if (ratio := others_per_matrix(loop)) > MOST_PER_MFMA:
+        yield f"{ratio:.2f} other instructions for each MFMA; at most {MOST_PER_MFMA} are allowed"
+    # Scales take four bytes at most, so whatever is wider is an operand.
+    loads = [op for op in loop if re.fullmatch(r"(global|buffer|flat)_load_dwordx\d", op)]
+    stages = max(loop.count("s_barrier"), 1)
+    wide = sum(op.endswith("x4") for op in loads)
+    wide_bytes = wide * 16 * kernel.metadata["max_flat_workgroup_size"]
+    if wide < len(loads) or wide_bytes < stages * int(row["stage_bytes"]):
+        yield "the main loop does not load all weights and activations 16 bytes a lane"
+
+
+def gemm_kernel(kernels, row):
+    symbol = rf"gemm_kernelI\w*?RecipeE{row['recipe']}E\w*?TileE{row['tile']}E"
+    return next((kernel for kernel in kernels if re.search(symbol, kernel.symbol)), None)
+
+
+def check_target(target, kernels, table):
+    """Prints the target's table and returns its faults."""
+    family = next(family for family in PROCESSORS if target.startswith(family))
+    print(f"\n{target:<26}VGPRs  SGPRs    LDS  waves/SIMD  matrix  others/matrix")
+    faults, names = [], {}
+    for row in (row for row in table if row["family"] == family):
+        kernel = gemm_kernel(kernels, row)
+        if kernel is None:
+            faults.append(f"{row['name']}: not compiled")
+            continue
+        names[kernel.symbol] = row["name"]
+        metadata, loop = kernel.metadata, kernel.main_loop()
+        print(
+            f"  {row['name']:<24}{metadata['vgpr_count']:5}{metadata['sgpr_count']:7}"
+            f"{metadata['group_segment_fixed_size']:7}"
+            f"{waves_per_simd(metadata, PROCESSORS[family]):12g}"
+            f"{sum(op.startswith(MATRIX) for op in loop):8}{others_per_matrix(loop):15.2f}"
+        )
+        faults += (f"{row['name']}: {fault}" for fault in loop_faults(kernel, loop, row))
+    for kernel in kernels:
+        name = names.get(kernel.symbol, kernel.symbol)
+        faults += (f"{name}: {fault}" for fault in spill_faults(kernel.metadata))
+    return [f"{target} {fault}" for fault in faults]
+
+
+def main(library, kernel_table, llvm_tools):
+    table = list(csv.DictReader(subprocess.check_output(kernel_table, text=True).splitlines()))
+    targets = read_kernels(library, llvm_tools)
+    faults = [] if targets else [f"{library} holds no AMD code"]
+    for target, kernels in targets.items():
+        faults += check_target(target, kernels, table)
+    for fault in faults:
+        print("FAILED", fault)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    sys.exit(main(*map(Path, sys.argv[1:])))

@@ -1,0 +1,105 @@
+"""Reads the AMD kernels out of a library: their resources and their instructions."""
+
+import re
+import struct
+import subprocess
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+MATRIX = ("v_mfma", "v_wmma")
+
+
+@dataclass
+class Block:
+    """Straight-line code, with the indices of the blocks that may follow it."""
+
+    opcodes: list[str]
+    successors: list[int]
+
+
+@dataclass
+class Kernel:
+    target: str
+    symbol: str
+    metadata: dict[str, int]
+    blocks: list[Block]
+
+    def main_loop(self):
+        """The opcodes of the loop with the most matrix instructions, with all of its branches."""
+        reach = [self._reachable(start) for start in range(len(self.blocks))]
+        loops = {
+            tuple(sorted(other for other in ahead if start in reach[other]))
+            for start, ahead in enumerate(reach)
+        }
+        bodies = [[op for i in loop for op in self.blocks[i].opcodes] for loop in sorted(loops)]
+        return max(bodies, key=lambda body: sum(op.startswith(MATRIX) for op in body))
+
+    def _reachable(self, start):
+        seen, pending = set(), [start]
+        while pending:
+            new = set(self.blocks[pending.pop()].successors) - seen
+            seen |= new
+            pending += new
+        return seen
+
+
+def code_objects(library):
+    """Yields (target, ELF image) from each of Clang's offload bundles."""
+    for bundle in re.finditer(b"__CLANG_OFFLOAD_BUNDLE__(?=[^\0]\0{7})", library):
+        (entries,) = struct.unpack_from("<Q", library, bundle.end())
+        cursor = bundle.end() + 8
+        for _ in range(entries):
+            offset, size, name_size = struct.unpack_from("<3Q", library, cursor)
+            name = library[cursor + 24 : cursor + 24 + name_size].decode()
+            cursor += 24 + name_size
+            if target := re.search(r"gfx\w+", name):
+                yield target[0], library[bundle.start() + offset :][:size]
+
+
+def split_blocks(listing):
+    blocks, labels, jumps = [Block([], [])], {}, {}
+
+    def start_block(falls_through):
+        if falls_through:
+            blocks[-1].successors.append(len(blocks))
+        blocks.append(Block([], []))
+
+    for line in listing.splitlines():
+        if label := re.search(r"<(L\d+)>:", line):
+            start_block(falls_through=True)
+            labels[label[1]] = len(blocks) - 1
+        elif line.startswith("\t"):
+            opcode, *operands = line.split()
+            blocks[-1].opcodes.append(opcode)
+            if opcode.startswith(("s_branch", "s_cbranch")):
+                jumps[len(blocks) - 1] = operands[0]
+            if opcode.startswith(("s_branch", "s_cbranch", "s_endpgm")):
+                start_block(falls_through=opcode.startswith("s_cbranch"))
+    for index, label in jumps.items():
+        blocks[index].successors.append(labels[label])
+    return blocks
+
+
+def read_kernels(library, llvm_tools):
+    """Returns the kernels of each target."""
+    kernels = defaultdict(list)
+    for target, image in code_objects(library.read_bytes()):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernels.hsaco")
+            path.write_bytes(image)
+            notes, listing = (
+                subprocess.check_output([llvm_tools / tool, *options, path], text=True)
+                for tool, *options in (
+                    ("llvm-readelf", "--notes"),
+                    ("llvm-objdump", "--disassemble", "--symbolize-operands"),
+                )
+            )
+        pieces = re.split(r"^[0-9a-f]+ <(_Z\w+)>:$", listing, flags=re.MULTILINE)
+        listings = dict(zip(pieces[1::2], pieces[2::2], strict=True))
+        for entry in re.split(r"^  - (?=\.)", notes, flags=re.MULTILINE)[1:]:
+            symbol = re.search(r"\.symbol: +(\w+)\.kd", entry)[1]
+            metadata = {key: int(value) for key, value in re.findall(r"\.(\w+): +(\d+)\n", entry)}
+            kernels[target].append(Kernel(target, symbol, metadata, split_blocks(listings[symbol])))
+    return kernels
