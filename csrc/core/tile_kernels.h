@@ -1,0 +1,181 @@
+// The tile engine's kernels: what each multiplies, in what tiles, and on which GPUs. The planner
+// and the kernels read the same tables.
+#pragma once
+
+#include <cstdint>
+
+#include "core/base.h"
+#include "core/device.h"
+#include "core/format.h"
+#include "core/layout.h"
+
+namespace torch_ck {
+
+// What a matrix instruction takes. kFp8 and kBf8 are the GPU's own e4m3 and e5m2.
+enum class Math : uint8_t { kFp8, kBf8, kInt8, kFp4, kBFloat16, kFloat16 };
+
+// How scales that vary along K are applied. The others wait for the epilogue.
+enum class Scaling : uint8_t {
+  kTokenAndTile,  // one for each token, and one for each 16 rows of weights
+  kTokenAndRow,
+  kRow,       // the activations' scale does not vary
+  kHardware,  // E8M0 on both sides, applied by the instruction
+};
+
+// In the order of preference. W and A give the bits of weights and activations that are widened
+// on their way to the instruction. "Fine" recipes take scale groups of 32.
+enum class Recipe : uint8_t {
+  kFp8,
+  kFp8RowGroups,
+  kBf8,
+  kInt8,
+  kMxFp8,
+  kMxFp4,
+  kW8A8,
+  kW8A8Fine,
+  kW4A8Fine,
+  kW8Bf16,
+  kW8F16,
+  kW4Bf16,
+  kW4F16,
+  kW4Bf16Fine,
+  kW4F16Fine,
+  kGeneral,  // every problem, in a kernel of its own
+};
+
+enum class Tile : uint8_t { kNarrow, kDecode, kMedium, kPrefill };
+
+inline constexpr int kRecipeCount = static_cast<int>(Recipe::kGeneral) + 1;
+inline constexpr int kTileCount = static_cast<int>(Tile::kPrefill) + 1;
+
+struct TileKernel {
+  Recipe recipe = Recipe::kGeneral;
+  Tile tile = Tile::kMedium;
+
+  bool operator==(const TileKernel&) const = default;
+};
+
+struct RecipeTraits {
+  Math math;
+  int weight_bits;
+  int activation_bits;
+  Scaling scaling;
+  int group;  // the fewest elements of K that a scale may cover
+};
+
+CK_HOST_DEVICE constexpr RecipeTraits traits_of(Recipe recipe) {
+  switch (recipe) {
+    case Recipe::kFp8: return {Math::kFp8, 8, 8, Scaling::kTokenAndTile, 128};
+    case Recipe::kFp8RowGroups: return {Math::kFp8, 8, 8, Scaling::kTokenAndRow, 128};
+    case Recipe::kBf8: return {Math::kBf8, 8, 8, Scaling::kTokenAndRow, 128};
+    case Recipe::kInt8: return {Math::kInt8, 8, 8, Scaling::kTokenAndTile, 128};
+    case Recipe::kMxFp8: return {Math::kFp8, 8, 8, Scaling::kHardware, 32};
+    case Recipe::kMxFp4: return {Math::kFp4, 4, 4, Scaling::kHardware, 32};
+    case Recipe::kW8A8: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 128};
+    case Recipe::kW8A8Fine: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 32};
+    case Recipe::kW4A8Fine: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 32};
+    case Recipe::kW8Bf16: return {Math::kBFloat16, 8, 16, Scaling::kRow, 128};
+    case Recipe::kW8F16: return {Math::kFloat16, 8, 16, Scaling::kRow, 128};
+    case Recipe::kW4Bf16: return {Math::kBFloat16, 4, 16, Scaling::kRow, 128};
+    case Recipe::kW4F16: return {Math::kFloat16, 4, 16, Scaling::kRow, 128};
+    case Recipe::kW4Bf16Fine: return {Math::kBFloat16, 4, 16, Scaling::kRow, 32};
+    case Recipe::kW4F16Fine: return {Math::kFloat16, 4, 16, Scaling::kRow, 32};
+    case Recipe::kGeneral: break;
+  }
+  return {Math::kBFloat16, 16, 16, Scaling::kTokenAndRow, 16};
+}
+
+CK_HOST_DEVICE constexpr bool is_nvidia(Architecture architecture) {
+  return architecture == Architecture::kSm80 || architecture == Architecture::kSm89 ||
+         architecture == Architecture::kSm90;
+}
+
+CK_HOST_DEVICE constexpr int wave_size_of(Architecture architecture) {
+  const bool cdna = architecture == Architecture::kGfx90a ||
+                    architecture == Architecture::kGfx942 || architecture == Architecture::kGfx950;
+  return cdna ? 64 : 32;
+}
+
+CK_HOST_DEVICE constexpr Format format_of(Math math, Architecture architecture) {
+  const bool fnuz = architecture == Architecture::kGfx942;
+  switch (math) {
+    case Math::kFp8: return fnuz ? Format::kE4M3Fnuz : Format::kE4M3;
+    case Math::kBf8: return fnuz ? Format::kE5M2Fnuz : Format::kE5M2;
+    case Math::kInt8: return Format::kInt8;
+    case Math::kFp4: return Format::kFp4;
+    case Math::kBFloat16: return Format::kBFloat16;
+    case Math::kFloat16: break;
+  }
+  return Format::kFloat16;
+}
+
+CK_HOST_DEVICE constexpr int bits_of(Math math) {
+  return bits_of(format_of(math, Architecture::kSm90));
+}
+
+CK_HOST_DEVICE constexpr bool has_fp8(Architecture architecture) {
+  return architecture != Architecture::kSm80 && architecture != Architecture::kGfx90a &&
+         architecture != Architecture::kGfx11;
+}
+
+CK_HOST_DEVICE constexpr bool has_recipe(Architecture architecture, Recipe recipe) {
+  const RecipeTraits traits = traits_of(recipe);
+  if (traits.scaling == Scaling::kHardware) return false;
+  if (traits.math == Math::kFp8 || traits.math == Math::kBf8) return has_fp8(architecture);
+  // The MI200's matrix cores flush float16 subnormals.
+  return traits.math != Math::kFloat16 || architecture != Architecture::kGfx90a;
+}
+
+// Every kernel costs build time on every target, so only the common recipes get every tile.
+CK_HOST_DEVICE constexpr bool is_compiled(Architecture architecture, TileKernel kernel) {
+  const Recipe recipe = kernel.recipe;
+  if (!has_recipe(architecture, recipe)) return false;
+  switch (kernel.tile) {
+    case Tile::kNarrow: return recipe == Recipe::kFp8 || recipe == Recipe::kInt8;
+    case Tile::kDecode: return recipe != Recipe::kGeneral;
+    case Tile::kMedium: return true;
+    case Tile::kPrefill: break;
+  }
+  return recipe == Recipe::kFp8 || recipe == Recipe::kInt8 ||
+         traits_of(recipe).scaling == Scaling::kHardware;
+}
+
+// A block's waves lie side by side along N and along K, and each takes all of the block's tokens.
+struct TileShape {
+  int tokens;
+  int row_tiles;  // of 16 rows of weights, for each wave
+  int waves_n;
+  int waves_k;
+  int depth;     // the elements of K that one wave takes in one stage
+  int resident;  // the blocks that a processor's registers must hold
+
+  [[nodiscard]] CK_HOST_DEVICE constexpr int rows() const {
+    return kTileRows * row_tiles * waves_n;
+  }
+  [[nodiscard]] CK_HOST_DEVICE constexpr int waves() const { return waves_n * waves_k; }
+  [[nodiscard]] CK_HOST_DEVICE constexpr int stage_depth() const { return waves_k * depth; }
+};
+
+CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
+  if (kernel.recipe == Recipe::kGeneral) return {64, 1, 4, 1, 64, is_nvidia(architecture) ? 4 : 1};
+  const bool widened = bits_of(traits_of(kernel.recipe).math) == 16;
+  // The fewer lanes share a row, the more registers its depth takes.
+  const bool shallow =
+      architecture == Architecture::kGfx11 ||
+      (widened && (architecture == Architecture::kGfx12 || architecture == Architecture::kGfx1250));
+  const int depth = shallow ? 64 : 128;
+  const bool nvidia = is_nvidia(architecture);
+  switch (kernel.tile) {
+    case Tile::kNarrow: return {16, 2, 1, nvidia ? 8 : 4, depth, 2};
+    case Tile::kDecode: return {16, 2, widened ? 4 : 2, widened ? 2 : 4, depth, nvidia ? 2 : 1};
+    // Two blocks must share 64 KB of LDS.
+    case Tile::kMedium: return {64, 2, 4, 1, widened && !nvidia ? 64 : depth, 2};
+    case Tile::kPrefill: break;
+  }
+  if (architecture == Architecture::kGfx11 || architecture == Architecture::kGfx12) {
+    return {128, 2, 8, 1, architecture == Architecture::kGfx11 ? 32 : 64, 1};
+  }
+  return {128, 2, 8, 1, depth, 1};
+}
+
+}  // namespace torch_ck

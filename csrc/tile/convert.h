@@ -1,0 +1,67 @@
+// Widens narrow formats, exactly, to the 16-bit floats of a Math. Each platform supplies:
+//
+//   pick_bytes<selector>(low, high)  each hex digit picks one of the eight bytes
+//   round_pair<Math>(low, high)      rounds to nearest even, and packs
+//   float16_value(code)              of the low 16 bits
+//   widen_int8<Math>(codes)          four codes, in order
+//   widen_fp8<Math>(codes)           the same for the GPU's own e4m3, where it has one
+//   widen_int4<Math>(codes, zero)    eight codes, in the order of in_nibble_order()
+//   widen_fp4<Math>(codes)           the same
+#pragma once
+
+#ifdef __HIP__
+#include "tile/convert_amd.h"
+#else
+#include "tile/convert_nvidia.h"
+#endif
+
+namespace torch_ck::tile {
+
+// Nibbles 16 bits apart widen together, which gives the order 0 4 1 5 2 6 3 7. Rather than put the
+// weights right, this gives eight 16-bit activations the same order.
+CK_DEVICE Chunk in_nibble_order(const Chunk& pairs) {
+  return {pick_bytes<0x5410>(pairs[0], pairs[2]), pick_bytes<0x7632>(pairs[0], pairs[2]),
+          pick_bytes<0x5410>(pairs[1], pairs[3]), pick_bytes<0x7632>(pairs[1], pairs[3])};
+}
+
+// Lives in shared memory, and widens the formats that have no instructions of their own.
+template <Math kMath>
+struct WideningTable {
+  uint16_t entries[256];
+
+  // For formats of 8 bits or fewer. A barrier must follow.
+  CK_DEVICE void fill(Format format, int threads) {
+#pragma unroll 1
+    for (int code = thread_id(); code < 1 << bits_of(format); code += threads) {
+      entries[code] = static_cast<uint16_t>(round_pair<kMath>(decode(format, code), 0));
+    }
+  }
+
+  [[nodiscard]] CK_DEVICE uint32_t pair(uint32_t low, uint32_t high) const {
+    return entries[low] | static_cast<uint32_t>(entries[high]) << 16;
+  }
+
+  [[nodiscard]] CK_DEVICE Words<2> widen(uint32_t codes) const {
+    return {pair(codes & 0xFFU, codes >> 8 & 0xFFU), pair(codes >> 16 & 0xFFU, codes >> 24)};
+  }
+};
+
+CK_DEVICE bool needs_table(Format format) {
+  const bool own_fp8 = has_fp8(kArchitecture) && format == format_of(Math::kFp8, kArchitecture);
+  return is_fp8(format) && !own_fp8;
+}
+
+// Calls `use` with a function that widens four codes of the 8-bit `format`, so that one branch
+// serves many.
+template <Math kMath, typename Use>
+CK_DEVICE void with_byte_widener(Format format, const WideningTable<kMath>& table, Use use) {
+  if (format == Format::kInt8) {
+    use([](uint32_t codes) { return widen_int8<kMath>(codes); });
+  } else if (!has_fp8(kArchitecture) || needs_table(format)) {
+    use([&table](uint32_t codes) { return table.widen(codes); });
+  } else if constexpr (has_fp8(kArchitecture)) {
+    use([](uint32_t codes) { return widen_fp8<kMath>(codes); });
+  }
+}
+
+}  // namespace torch_ck::tile

@@ -1,0 +1,255 @@
+// The block pipeline, for every recipe, tile and GPU.
+//
+// A block walks its slice of K in stages. While it multiplies one stage, the loads of the next are
+// in flight. Activations and scales pass through two buffers in shared memory, which needs one
+// barrier a stage; weights go straight to the registers of the wave that uses them. The products of
+// each scale group are summed apart, then scaled and added in fp32.
+#pragma once
+
+#include "tile/epilogue.h"
+#include "tile/staging.h"
+
+namespace torch_ck::tile {
+
+// How far a block's requests to the L2 cache run ahead of its loads.
+inline constexpr int kPrefetchBytes = 65536;
+
+template <typename C>
+class Pipeline {
+  static constexpr Math kMath = C::kMath;
+  static constexpr bool kHasTokenScales = C::kScaling != Scaling::kRow;
+  static constexpr int kRowsToAScale = C::kScaling == Scaling::kTokenAndTile ? kTileRows : 1;
+  static constexpr int kTokenTiles = C::kTokens / Lanes::kTokens;
+
+  using Activations = ActivationStage<C>;
+  using Weights = WeightStage<C>;
+  using TokenScales = GroupValueStage<C, C::kTokens>;
+  using RowScales = GroupValueStage<C, C::kRows / kRowsToAScale>;
+  using Zeros = GroupValueStage<C, C::kWidensNibbles ? C::kRows : 1>;
+  using Sums = WaveSums<C::kTokens, C::kRowTiles>;
+
+  struct Buffer {
+    typename Activations::Buffer activations;
+    typename TokenScales::template Buffer<float> token_scales;
+    typename RowScales::template Buffer<float> row_scales;
+    typename Zeros::template Buffer<uint8_t> zeros;
+  };
+
+  // The sums of the waves that lie further along K than the first.
+  struct Exchange {
+    static constexpr int kSlots = C::kWavesK > 1 ? Sums::kLaneTokens* Sums::kLaneRows : 1;
+    float sums[greater(C::kWavesK - 1, 1)][kSlots][C::kWavesN * kWaveSize];
+  };
+
+  struct Shared {
+    union {
+      Buffer buffers[2];
+      Exchange exchange;
+    };
+    FinalFactors<C::kTokens, C::kRows> factors;
+    WideningTable<kMath> tables[C::kWidensBytes || C::kWidensActivations ? 2 : 1];
+  };
+
+ public:
+  CK_DEVICE Pipeline(const GemmProblem& problem, const Work& work)
+      : problem_(problem),
+        work_(work),
+        shared_(shared<Shared>()),
+        activations_(problem.a, work),
+        weights_(problem.b, work),
+        token_scales_(problem.a_scale, [&](int token) { return clamped_token(work, token); }),
+        row_scales_(problem.b_scale,
+                    [&](int i) { return clamped_column(problem.b, work, i * kRowsToAScale); }),
+        zeros_(problem.b_zero, [&](int row) { return clamped_column(problem.b, work, row); }) {}
+
+  CK_DEVICE void run() {
+    // With few tokens the time is that of reading the weights, so they are asked for early.
+    constexpr uint32_t kAhead =
+        C::kTokens <= 64 ? kPrefetchBytes * 8 / C::kWeightBits / C::kRows : 0;
+    release_next_kernel();
+    if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, work_.k_begin, kAhead);
+    fill_tables();
+    wait_for_prior_kernel();
+
+    fetch(work_.k_begin);
+    shared_.factors.fill(problem_, work_, C::kThreads);
+    int parity = 0;
+#pragma unroll 1
+    for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kStageDepth, parity ^= 1) {
+      Buffer& buffer = shared_.buffers[parity];
+      commit(buffer);
+      const typename Weights::Codes codes = weights_.fetched();
+      if (k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth);
+      if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, k + kAhead, C::kStageDepth);
+      // This also keeps the next commit from the other buffer until every wave has left it.
+      block_barrier();
+#pragma unroll
+      for (int step = 0; step < C::kSteps; ++step) multiply(buffer, codes, step);
+    }
+
+    if constexpr (C::kWavesK > 1) add_across_waves();
+    if (C::wave_k() == 0) {
+      sums_.store(shared_.factors, problem_.b.permutation, work_, C::first_wave_row());
+    }
+  }
+
+ private:
+  CK_DEVICE void fill_tables() {
+    if constexpr (C::kWidensBytes) {
+      if (needs_table(problem_.b.format)) shared_.tables[0].fill(problem_.b.format, C::kThreads);
+    }
+    if constexpr (C::kWidensActivations) {
+      if (needs_table(problem_.a.format)) shared_.tables[1].fill(problem_.a.format, C::kThreads);
+      block_barrier();
+    }
+  }
+
+  CK_DEVICE void fetch(uint32_t k) {
+    weights_.fetch(k, work_.k_end);
+    activations_.fetch(k, work_.k_end);
+    if (kHasTokenScales && problem_.a_scale.varies_along_k()) {
+      token_scales_.fetch(problem_.a_scale, k, work_.k_end);
+    }
+    if (problem_.b_scale.varies_along_k()) row_scales_.fetch(problem_.b_scale, k, work_.k_end);
+    if (C::kWidensNibbles && problem_.b_zero.present()) {
+      zeros_.template fetch_as<uint8_t>(problem_.b_zero, k, work_.k_end);
+    }
+  }
+
+  CK_DEVICE void commit(Buffer& buffer) const {
+    if constexpr (C::kWidensActivations) {
+      with_byte_widener(problem_.a.format, shared_.tables[1], [&](auto widen) {
+        activations_.commit(buffer.activations, [&](const Words<2>& codes) {
+          Chunk chunk;
+          chunk.set_part(0, widen(codes[0]));
+          chunk.set_part(1, widen(codes[1]));
+          return chunk;
+        });
+      });
+    } else {
+      activations_.commit(buffer.activations, [](const Chunk& chunk) { return chunk; });
+    }
+    const auto value_in = [](const BlockValues& scale) {
+      return [&scale](uint32_t code) {
+        return scale.varies_along_k() ? scale_value(scale.format, code) : 1.0F;
+      };
+    };
+    if constexpr (kHasTokenScales) {
+      token_scales_.commit(buffer.token_scales, value_in(problem_.a_scale));
+    }
+    row_scales_.commit(buffer.row_scales, value_in(problem_.b_scale));
+    if (C::kWidensNibbles && problem_.b_zero.present()) {
+      zeros_.commit(buffer.zeros, [](uint32_t code) { return static_cast<uint8_t>(code); });
+    }
+  }
+
+  // Sets every run of `runs` from its `codes`. `widen` takes a word of them and the row, within the
+  // wave's first tile, whose lane it is.
+  template <typename Widen>
+  static CK_DEVICE void widen_runs(const typename Weights::Codes& codes, int step,
+                                   typename C::WeightRuns& runs, Widen widen) {
+#pragma unroll
+    for (int tile = 0; tile < C::kRowTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Lanes::kOperandRows; ++i) {
+#pragma unroll
+        for (int word = 0; word < Weights::kCodeWords; ++word) {
+          runs[tile][i].set_part(word,
+                                 widen(codes.runs[step][tile][i][word], tile * kTileRows + i));
+        }
+      }
+    }
+  }
+
+  CK_DEVICE void widen_weights(const Buffer& buffer, const typename Weights::Codes& codes, int step,
+                               typename C::WeightRuns& runs) const {
+    if constexpr (C::kWidensBytes) {
+      with_byte_widener(problem_.b.format, shared_.tables[0], [&](auto widen) {
+        widen_runs(codes, step, runs, [&](uint32_t word, int) { return widen(word); });
+      });
+    } else if constexpr (!C::kWidensNibbles) {
+      widen_runs(codes, step, runs, [](uint32_t word, int) { return Words<1>{word}; });
+    } else if (problem_.b.format == Format::kFp4) {
+      widen_runs(codes, step, runs, [](uint32_t word, int) { return widen_fp4<kMath>(word); });
+    } else if (!problem_.b_zero.present()) {
+      widen_runs(codes, step, runs,
+                 [](uint32_t word, int) { return widen_int4<kMath>(word, kInt4DefaultZero); });
+    } else {
+      const uint8_t* zeros = buffer.zeros.values[C::wave_k() * C::kSteps + step] +
+                             C::first_wave_row() + Lanes::operand_row();
+      widen_runs(codes, step, runs,
+                 [zeros](uint32_t word, int row) { return widen_int4<kMath>(word, zeros[row]); });
+    }
+  }
+
+  CK_DEVICE void multiply(const Buffer& buffer, const typename Weights::Codes& codes, int step) {
+    typename C::WeightRuns weights;
+    widen_weights(buffer, codes, step, weights);
+
+    const int group = C::wave_k() * C::kSteps + step;
+    float row_scales[C::kRowTiles][Lanes::kRun];
+#pragma unroll
+    for (int tile = 0; tile < C::kRowTiles; ++tile) {
+      const int first = (C::first_wave_row() + tile * kTileRows) / kRowsToAScale;
+#pragma unroll
+      for (int i = 0; i < Lanes::kRun; ++i) {
+        const int within = kRowsToAScale == 1 ? Lanes::result_row() + i : 0;
+        row_scales[tile][i] = buffer.row_scales.values[group][first + within];
+      }
+    }
+
+#pragma unroll
+    for (int token_tile = 0; token_tile < kTokenTiles; ++token_tile) {
+      const typename C::Run tokens = buffer.activations.read(token_tile, group);
+      const float* token_scales =
+          buffer.token_scales.values[group] + token_tile * Lanes::kTokens + Lanes::result_token();
+#pragma unroll
+      for (int tile = 0; tile < C::kRowTiles; ++tile) {
+        typename Atom<kMath>::Sum partial[kResults] = {};
+        multiply_run<kMath>(weights[tile], tokens, partial);
+#pragma unroll
+        for (int i = 0; i < kResults; ++i) {
+          float scale = row_scales[tile][i / Lanes::kResultTokens];
+          if constexpr (kHasTokenScales) scale *= token_scales[i % Lanes::kResultTokens];
+          sums_.at(token_tile, tile, i) += static_cast<float>(partial[i]) * scale;
+        }
+      }
+    }
+  }
+
+  // In a fixed order, into the first wave along K.
+  CK_DEVICE void add_across_waves() {
+    const int lane = C::wave_n() * kWaveSize + lane_id();
+    const auto sum = [&](int slot) -> float& {
+      return sums_.tokens[slot / Sums::kLaneRows].value[slot % Sums::kLaneRows];
+    };
+    block_barrier();  // the exchange lies over the buffers
+    if (C::wave_k() > 0) {
+#pragma unroll
+      for (int slot = 0; slot < Exchange::kSlots; ++slot) {
+        shared_.exchange.sums[C::wave_k() - 1][slot][lane] = sum(slot);
+      }
+    }
+    block_barrier();
+    if (C::wave_k() > 0) return;
+#pragma unroll 1
+    for (int wave = 0; wave < C::kWavesK - 1; ++wave) {
+#pragma unroll
+      for (int slot = 0; slot < Exchange::kSlots; ++slot) {
+        sum(slot) += shared_.exchange.sums[wave][slot][lane];
+      }
+    }
+  }
+
+  const GemmProblem& problem_;
+  const Work& work_;
+  Shared& shared_;
+  Activations activations_;
+  Weights weights_;
+  TokenScales token_scales_;
+  RowScales row_scales_;
+  Zeros zeros_;
+  Sums sums_{};
+};
+
+}  // namespace torch_ck::tile

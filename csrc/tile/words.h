@@ -1,0 +1,77 @@
+// Runs of 32-bit registers, and how they are loaded.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+#include "tile/primitives.h"
+
+namespace torch_ck::tile {
+
+// Aligned so that a copy to or from memory is as few instructions as can be.
+template <int kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+  uint32_t word[kCount];
+
+  CK_DEVICE uint32_t& operator[](int index) { return word[index]; }
+  CK_DEVICE uint32_t operator[](int index) const { return word[index]; }
+
+  template <int kPart>
+  [[nodiscard]] CK_DEVICE Words<kPart> part(int index) const {
+    Words<kPart> result;
+#pragma unroll
+    for (int i = 0; i < kPart; ++i) result[i] = word[index * kPart + i];
+    return result;
+  }
+
+  template <int kPart>
+  CK_DEVICE void set_part(int index, const Words<kPart>& value) {
+#pragma unroll
+    for (int i = 0; i < kPart; ++i) word[index * kPart + i] = value[i];
+  }
+};
+
+using Chunk = Words<kChunkBytes / 4>;
+
+// One vector of 4, 8 or 16 bytes.
+template <int kCount>
+CK_DEVICE Words<kCount> load_aligned(const void* address) {
+  return *static_cast<const Words<kCount>*>(address);
+}
+
+CK_DEVICE bool is_aligned(const void* address, int bytes) {
+  return (reinterpret_cast<uintptr_t>(address) & (bytes - 1U)) == 0;
+}
+
+// Reads `bytes` and no more, and fills the rest with zeros. Slow, but little code.
+template <int kCount>
+CK_DEVICE Words<kCount> load_bytes(const uint8_t* address, int bytes) {
+  Words<kCount> result{};
+#pragma unroll 1
+  for (int byte = bytes - 1; byte >= 0; --byte) {
+#pragma unroll
+    for (int i = kCount - 1; i > 0; --i) result[i] = result[i] << 8 | result[i - 1] >> 24;
+    result[0] = result[0] << 8 | address[byte];
+  }
+  return result;
+}
+
+// AMD's vector loads take any address.
+template <int kCount>
+CK_DEVICE Words<kCount> load_unaligned(const uint8_t* address) {
+#ifdef __HIP__
+  Words<kCount> result;
+  __builtin_memcpy(&result, address, sizeof(result));
+  return result;
+#else
+  return is_aligned(address, 4 * kCount) ? load_aligned<kCount>(address)
+                                         : load_bytes<kCount>(address, 4 * kCount);
+#endif
+}
+
+#ifdef __HIP__
+template <typename T, int kCount>
+using Vector __attribute__((ext_vector_type(kCount))) = T;
+#endif
+
+}  // namespace torch_ck::tile
