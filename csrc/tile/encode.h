@@ -12,14 +12,6 @@
 
 namespace torch_ck::tile {
 
-CK_DEVICE float float_from_half(uint16_t bits) {
-#ifdef __HIP__
-  return static_cast<float>(bit_cast<_Float16>(bits));
-#else
-  return cvt_f32_f16(bits);
-#endif
-}
-
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
 
 CK_DEVICE constexpr bool hardware_encodes(Format format) {
@@ -79,7 +71,10 @@ CK_DEVICE uint32_t encode_word(const float* values) {
     constexpr int kBits = bits_of(kFormat);
     uint32_t word = 0;
 #pragma unroll
-    for (int i = 0; i < 32 / kBits; ++i) word |= encode(kFormat, values[i]) << (i * kBits);
+    for (int i = 0; i < 32 / kBits; ++i) {
+      if (is_nan(values[i])) __builtin_unreachable();
+      word |= encode(kFormat, values[i]) << (i * kBits);
+    }
     return word;
   }
 }

@@ -14,7 +14,7 @@ namespace torch_ck::tile {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;
 constexpr int kNarrowestWave = 32;
 constexpr int kWidestWave = 64;
 // Keeps a launch's thread indices within an int.
@@ -34,6 +34,28 @@ CK_DEVICE float settle_scale(const QuantizeProblem& problem, int64_t block, uint
   return decode(problem.scale_format, code);
 }
 
+// Activations mostly come as bfloat16, and leave as INT8 or the GPU's own e4m3 under new float32
+// scales. Fixing those formats at compile time saves branches and registers.
+enum class Preset : uint8_t { kNone, kFp8, kInt8 };
+
+Preset preset_of(const QuantizeProblem& problem, const DeviceInfo& device) {
+  if (problem.x_format != Format::kBFloat16 || problem.scale_format != Format::kFloat32 ||
+      problem.given_scale != nullptr) {
+    return Preset::kNone;
+  }
+  if (problem.format == format_of(Math::kFp8, device.architecture)) return Preset::kFp8;
+  return problem.format == Format::kInt8 ? Preset::kInt8 : Preset::kNone;
+}
+
+template <Preset kPreset>
+CK_DEVICE void assume(QuantizeProblem& problem) {
+  if (kPreset == Preset::kNone) return;
+  problem.x_format = Format::kBFloat16;
+  problem.scale_format = Format::kFloat32;
+  problem.given_scale = nullptr;
+  problem.format = format_of(kPreset == Preset::kFp8 ? Math::kFp8 : Math::kInt8, kArchitecture);
+}
+
 // ---- Blocks within a wave, or with a scale that depends on no element
 
 struct GroupLayout {
@@ -43,34 +65,11 @@ struct GroupLayout {
   int rows;
 };
 
-// Activations mostly come as bfloat16 and leave as the GPU's own e4m3, under new float32 scales.
-// Fixing those formats at compile time takes the branches out of a kernel that is mostly latency.
-CK_HOST_DEVICE Format usual_format(bool gfx942) {
-  return gfx942 ? Format::kE4M3Fnuz : Format::kE4M3;
-}
-
-bool is_usual(const QuantizeProblem& problem, const DeviceInfo& device) {
-  return problem.x_format == Format::kBFloat16 && problem.scale_format == Format::kFloat32 &&
-         problem.given_scale == nullptr &&
-         problem.format == usual_format(device.architecture == Architecture::kGfx942);
-}
-
-CK_DEVICE void assume_usual(QuantizeProblem& problem) {
-  problem.x_format = Format::kBFloat16;
-  problem.scale_format = Format::kFloat32;
-  problem.given_scale = nullptr;
-#ifdef __gfx942__
-  problem.format = usual_format(true);
-#else
-  problem.format = usual_format(false);
-#endif
-}
-
-template <bool kUsual>
+template <Preset kPreset>
 CK_KERNEL(kThreads, 4)
 void quantize_groups(QuantizeProblem problem, GroupLayout layout) {
   release_next_kernel();
-  if constexpr (kUsual) assume_usual(problem);
+  assume<kPreset>(problem);
   const auto thread = static_cast<uint32_t>(block_id_x() * kThreads + thread_id());
   const auto local_row = static_cast<int>(thread / static_cast<uint32_t>(layout.threads_per_row));
   const int index = static_cast<int>(thread) - local_row * layout.threads_per_row;
@@ -83,7 +82,7 @@ void quantize_groups(QuantizeProblem problem, GroupLayout layout) {
 
   wait_for_prior_kernel();
   Piece piece(problem, row, index, present);
-  const uint32_t largest = largest_across(layout.lanes, piece.largest());
+  const uint32_t largest = largest_across(layout.lanes, piece.find_largest(problem));
   if (!present) return;
   piece.store(problem,
               settle_scale(problem, row_block * problem.k_groups() + group, largest, first));
@@ -102,7 +101,8 @@ struct BlockLayout {
 class Cursor {
  public:
   CK_DEVICE Cursor(const QuantizeProblem& problem, const BlockLayout& layout, int64_t block) {
-    const int64_t band = block / problem.k_groups();
+    // Whole rows are the hot path, and skip the divisions.
+    const int64_t band = problem.k_groups() == 1 ? block : block / problem.k_groups();
     const int64_t matrix = problem.matrices == 1 ? 0 : band / problem.row_blocks();
     const int64_t top = (band - matrix * problem.row_blocks()) << problem.row_shift;
     const int64_t left = (block - band * problem.k_groups()) << problem.k_shift;
@@ -112,12 +112,17 @@ class Cursor {
     row_ = matrix * problem.rows + top;
     end_row_ = row_ + lesser(problem.rows - top, int64_t{1} << problem.row_shift);
 
-    const int start = block_id_y() * layout.threads + thread_id();
     const int step = layout.parts * layout.threads;
-    row_ += start / width_;
-    index_ = start % width_;
-    row_step_ = step / width_;
-    index_step_ = step % width_;
+    index_ = block_id_y() * layout.threads + thread_id();
+    if (problem.row_shift == 0) {
+      row_ += index_ >= width_ ? 1 : 0;
+      index_step_ = step;
+    } else {
+      row_ += index_ / width_;
+      index_ %= width_;
+      row_step_ = step / width_;
+      index_step_ = step % width_;
+    }
   }
 
   [[nodiscard]] CK_DEVICE bool done() const { return row_ >= end_row_; }
@@ -139,13 +144,13 @@ class Cursor {
   int first_index_;
   int width_;
   int index_;
-  int row_step_;
+  int row_step_ = 0;
   int index_step_;
 };
 
 CK_DEVICE uint32_t largest_of_rest(const QuantizeProblem& problem, Cursor cursor) {
   uint32_t largest = 0;
-  while (!cursor.done()) largest = greater(largest, cursor.take(problem).largest());
+  while (!cursor.done()) largest = greater(largest, cursor.take(problem).find_largest(problem));
   return largest;
 }
 
@@ -171,18 +176,19 @@ void quantize_survey(QuantizeProblem problem, BlockLayout layout) {
   if (thread_id() == 0) layout.part_largest[block * layout.parts + block_id_y()] = largest;
 }
 
-// Each thread's first piece stays in registers, so a block of up to 16384 elements is read once.
-template <bool kUsual>
-CK_KERNEL(kMostThreads, 1)
+// A thread's first two pieces stay in registers, so a block of up to 16384 elements is read once.
+template <Preset kPreset>
+CK_KERNEL(kMostThreads, kPreset == Preset::kNone ? 1 : 2)
 void quantize_blocks(QuantizeProblem problem, BlockLayout layout) {
   release_next_kernel();
-  if constexpr (kUsual) assume_usual(problem);
+  assume<kPreset>(problem);
   const int64_t block = layout.first_block + block_id_x();
   Cursor cursor(problem, layout, block);
 
   wait_for_prior_kernel();
   Piece piece = cursor.take(problem);
-  uint32_t largest = piece.largest();
+  Piece second = cursor.take(problem);
+  uint32_t largest = greater(piece.find_largest(problem), second.find_largest(problem));
   if (layout.parts == 1) {
     largest = greater(largest, largest_of_rest(problem, cursor));
   } else {
@@ -192,10 +198,12 @@ void quantize_blocks(QuantizeProblem problem, BlockLayout layout) {
   }
   largest = largest_across_threads(layout.threads, largest);
   const float scale = settle_scale(problem, block, largest, thread_id() == 0 && block_id_y() == 0);
+  second.store(problem, scale);
   while (true) {
     piece.store(problem, scale);
     if (cursor.done()) break;
     piece = cursor.take(problem);
+    piece.find_largest(problem);
   }
 }
 
@@ -220,8 +228,10 @@ BlockLayout block_layout(const QuantizeProblem& problem, const DeviceInfo& devic
   const int64_t pieces =
       lesser(int64_t{problem.rows}, int64_t{1} << problem.row_shift) * pieces_across_block(problem);
   const int64_t blocks = block_count(problem);
-  if (pieces <= int64_t{4} * kMostThreads || blocks >= device.processors) {
-    const int64_t threads = lesser(round_up(pieces, int64_t{kWidestWave}), int64_t{kMostThreads});
+  if (pieces <= int64_t{8} * kMostThreads || blocks >= device.processors) {
+    // Two pieces to a thread keep more loads in flight, while one has less latency.
+    const int64_t wanted = blocks > device.processors ? ceil_div(pieces, int64_t{2}) : pieces;
+    const int64_t threads = lesser(round_up(wanted, int64_t{kWidestWave}), int64_t{kMostThreads});
     return {.threads = static_cast<int>(threads), .parts = 1};
   }
   const int64_t parts =
@@ -229,7 +239,7 @@ BlockLayout block_layout(const QuantizeProblem& problem, const DeviceInfo& devic
   return {.threads = kThreads, .parts = static_cast<int>(parts)};
 }
 
-void launch_groups(const QuantizeProblem& problem, bool usual, void* stream) {
+void launch_groups(const QuantizeProblem& problem, Preset preset, void* stream) {
   const auto pieces = static_cast<unsigned>(pieces_across_block(problem));
   const int lanes = problem.needs_largest() ? static_cast<int>(std::bit_ceil(pieces)) : 1;
   const int threads_per_row = round_up(ceil_div(problem.k, kPieceElements), lanes);
@@ -237,7 +247,7 @@ void launch_groups(const QuantizeProblem& problem, bool usual, void* stream) {
   const int64_t rows_per_launch = kThreadsPerLaunch / threads_per_row;
   for (int64_t row = 0; row < all_rows; row += rows_per_launch) {
     const auto rows = static_cast<int>(lesser(rows_per_launch, all_rows - row));
-    launch(usual ? quantize_groups<true> : quantize_groups<false>,
+    launch(preset == Preset::kFp8 ? quantize_groups<Preset::kFp8> : quantize_groups<Preset::kNone>,
            {.grid = {.x = ceil_div(rows * threads_per_row, kThreads)},
             .threads = kThreads,
             .stream = stream,
@@ -247,8 +257,12 @@ void launch_groups(const QuantizeProblem& problem, bool usual, void* stream) {
   }
 }
 
-void launch_blocks(const QuantizeProblem& problem, BlockLayout layout, bool usual, void* stream) {
+void launch_blocks(const QuantizeProblem& problem, BlockLayout layout, Preset preset,
+                   void* stream) {
   constexpr int64_t kBlocksPerLaunch = kThreadsPerLaunch / kMostThreads;
+  auto* kernel = quantize_blocks<Preset::kNone>;
+  if (preset == Preset::kFp8) kernel = quantize_blocks<Preset::kFp8>;
+  if (preset == Preset::kInt8) kernel = quantize_blocks<Preset::kInt8>;
   const int64_t all_blocks = block_count(problem);
   for (; layout.first_block < all_blocks; layout.first_block += kBlocksPerLaunch) {
     const auto blocks = static_cast<int>(lesser(kBlocksPerLaunch, all_blocks - layout.first_block));
@@ -257,7 +271,7 @@ void launch_blocks(const QuantizeProblem& problem, BlockLayout layout, bool usua
                           .stream = stream,
                           .dependent = true};
     if (layout.parts > 1) launch(quantize_survey, shape, problem, layout);
-    launch(usual ? quantize_blocks<true> : quantize_blocks<false>, shape, problem, layout);
+    launch(kernel, shape, problem, layout);
   }
 }
 
@@ -271,12 +285,12 @@ size_t workspace_bytes(const QuantizeProblem& problem, const DeviceInfo& device)
 void quantize(const QuantizeProblem& problem, const DeviceInfo& device, void* workspace,
               void* stream) {
   if (fits_groups(problem)) {
-    launch_groups(problem, is_usual(problem, device), stream);
+    launch_groups(problem, preset_of(problem, device), stream);
     return;
   }
   BlockLayout layout = block_layout(problem, device);
   layout.part_largest = static_cast<uint32_t*>(workspace);
-  launch_blocks(problem, layout, is_usual(problem, device), stream);
+  launch_blocks(problem, layout, preset_of(problem, device), stream);
 }
 
 }  // namespace torch_ck::tile

@@ -4,8 +4,9 @@
 #include <cstdint>
 
 #include "core/quantize.h"
+#include "tile/convert.h"
 #include "tile/encode.h"
-#include "tile/primitives.h"
+#include "tile/words.h"
 
 namespace torch_ck::tile {
 
@@ -16,7 +17,7 @@ inline constexpr int kPieceElements = 1 << kPieceShift;
 // extreme values, goes element by element through the definitions in core/quantize.h.
 class Piece {
  public:
-  // Loads the piece. One that is not `present` holds nothing and stores nothing.
+  // Starts to load the piece. One that is not `present` holds nothing and stores nothing.
   CK_DEVICE Piece(const QuantizeProblem& problem, int64_t row, int index, bool present) {
     if (!present) return;
     const int column = index << kPieceShift;
@@ -24,80 +25,85 @@ class Piece {
     x_ = static_cast<const uint8_t*>(problem.x) +
          (row * problem.x_row_stride + column) * (bits_of(problem.x_format) / 8);
     q_ = problem.q + ((row * problem.k + column) >> packing);
-    count_ = lesser(problem.k - column, int{kPieceElements});
+    count_ = lesser(problem.k - column, kPieceElements);
     const uintptr_t address_bits = reinterpret_cast<uintptr_t>(x_) | reinterpret_cast<uintptr_t>(q_)
                                                                          << packing;
     in_registers_ = count_ == kPieceElements && address_bits % 16 == 0;
+    if (!in_registers_) return;
+    pairs_or_low_ = load_aligned<kHalf>(x_);
+    if (problem.x_format == Format::kFloat32) high_ = load_aligned<kHalf>(x_ + sizeof(high_));
+  }
+
+  // The greatest magnitude_bits() of its elements. This waits for the load, and store() needs it.
+  CK_DEVICE uint32_t find_largest(const QuantizeProblem& problem) {
     if (in_registers_) {
-      load(problem.x_format);
+      float values[kPieceElements];
+      unpack(problem.x_format, values);
+#pragma unroll
+      for (const float value : values) include(value);
     } else {
 #pragma unroll 1
       for (int i = 0; i < count_; ++i) include(element(problem, i));
     }
+    return largest_;
   }
 
-  // The greatest magnitude_bits() of its elements.
-  [[nodiscard]] CK_DEVICE uint32_t largest() const { return largest_; }
-
-  CK_DEVICE void store(const QuantizeProblem& problem, float scale) {
+  CK_DEVICE void store(const QuantizeProblem& problem, float scale) const {
     constexpr float kModerate = 0x1p60F;
-    if (!(in_registers_ && scale > 1 / kModerate && scale < kModerate &&
-          largest_ < bit_cast<uint32_t>(float{kModerate}))) {
+    const bool moderate =
+        scale > 1 / kModerate && scale < kModerate && largest_ < bit_cast<uint32_t>(kModerate);
+    if (!in_registers_ || !moderate) {
       store_by_element(problem, scale);
       return;
     }
-    divide(scale);
+    float values[kPieceElements];
+    unpack(problem.x_format, values);
+    divide(values, scale);
     switch (problem.format) {
-      case Format::kE4M3: store_words<Format::kE4M3>(); break;
-      case Format::kE4M3Fnuz: store_words<Format::kE4M3Fnuz>(); break;
-      case Format::kE5M2: store_words<Format::kE5M2>(); break;
-      case Format::kE5M2Fnuz: store_words<Format::kE5M2Fnuz>(); break;
-      case Format::kInt8: store_words<Format::kInt8>(); break;
-      case Format::kInt4: store_words<Format::kInt4>(); break;
-      default: store_words<Format::kFp4>();
+      case Format::kE4M3: store_words<Format::kE4M3>(values); break;
+      case Format::kE4M3Fnuz: store_words<Format::kE4M3Fnuz>(values); break;
+      case Format::kE5M2: store_words<Format::kE5M2>(values); break;
+      case Format::kE5M2Fnuz: store_words<Format::kE5M2Fnuz>(values); break;
+      case Format::kInt8: store_words<Format::kInt8>(values); break;
+      case Format::kInt4: store_words<Format::kInt4>(values); break;
+      default: store_words<Format::kFp4>(values);
     }
   }
 
  private:
-  // Aligned so that it moves in accesses of up to 16 bytes.
-  template <int kCount>
-  struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
-    uint32_t at[kCount];
-  };
+  static constexpr int kHalf = kPieceElements / 2;
 
   CK_DEVICE void include(float value) { largest_ = greater(largest_, magnitude_bits(value)); }
 
-  CK_DEVICE void load(Format format) {
+  CK_DEVICE void unpack(Format format, float (&values)[kPieceElements]) const {
     if (format == Format::kFloat32) {
-      const auto words = *reinterpret_cast<const Words<kPieceElements>*>(x_);
 #pragma unroll
-      for (int i = 0; i < kPieceElements; ++i) values_[i] = bit_cast<float>(words.at[i]);
+      for (int i = 0; i < kHalf; ++i) {
+        values[i] = bit_cast<float>(pairs_or_low_[i]);
+        values[kHalf + i] = bit_cast<float>(high_[i]);
+      }
+    } else if (format == Format::kBFloat16) {
+#pragma unroll
+      for (int i = 0; i < kHalf; ++i) {
+        values[2 * i] = bit_cast<float>(pairs_or_low_[i] << 16);
+        values[2 * i + 1] = bit_cast<float>(pairs_or_low_[i] & 0xFFFF0000U);
+      }
     } else {
-      const auto words = *reinterpret_cast<const Words<kPieceElements / 2>*>(x_);
-      if (format == Format::kBFloat16) {
 #pragma unroll
-        for (int i = 0; i < kPieceElements; ++i) {
-          const uint32_t pair = words.at[i / 2];
-          values_[i] = bit_cast<float>(i % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < kPieceElements; ++i) {
-          values_[i] = float_from_half(static_cast<uint16_t>(words.at[i / 2] >> (i % 2 * 16)));
-        }
+      for (int i = 0; i < kHalf; ++i) {
+        values[2 * i] = float16_value(pairs_or_low_[i]);
+        values[2 * i + 1] = float16_value(pairs_or_low_[i] >> 16);
       }
     }
-#pragma unroll
-    for (const float value : values_) include(value);
   }
 
   // A product with the rounded reciprocal, corrected by its exact remainder, is the correctly
   // rounded quotient unless something overflows. A quotient that underflows encodes as zero anyway,
   // and this order of signs keeps a negative zero.
-  CK_DEVICE void divide(float scale) {
+  static CK_DEVICE void divide(float (&values)[kPieceElements], float scale) {
     const float reciprocal = 1 / scale;
 #pragma unroll
-    for (float& value : values_) {
+    for (float& value : values) {
       const float estimate = value * reciprocal;
       const float excess = __builtin_fmaf(estimate, scale, -value);
       value = __builtin_fmaf(-excess, reciprocal, estimate);
@@ -105,18 +111,18 @@ class Piece {
   }
 
   template <Format kFormat>
-  CK_DEVICE void store_words() const {
+  CK_DEVICE void store_words(const float (&values)[kPieceElements]) const {
     constexpr int kPerWord = 32 / bits_of(kFormat);
     constexpr int kCount = kPieceElements / kPerWord;
     Words<kCount> words;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) words.at[i] = encode_word<kFormat>(&values_[i * kPerWord]);
+    for (int i = 0; i < kCount; ++i) words[i] = encode_word<kFormat>(&values[i * kPerWord]);
     *reinterpret_cast<Words<kCount>*>(q_) = words;
   }
 
   [[nodiscard]] CK_DEVICE float element(const QuantizeProblem& problem, int i) const {
     const uint32_t code = load_code(x_, problem.x_format, i);
-    if (problem.x_format == Format::kFloat16) return float_from_half(static_cast<uint16_t>(code));
+    if (problem.x_format == Format::kFloat16) return float16_value(code);
     return bit_cast<float>(problem.x_format == Format::kBFloat16 ? code << 16 : code);
   }
 
@@ -139,7 +145,8 @@ class Piece {
   int count_ = 0;
   bool in_registers_ = false;
   uint32_t largest_ = 0;
-  float values_[kPieceElements];
+  Words<kHalf> pairs_or_low_;  // all 16-bit elements, or the first half of float32 ones
+  Words<kHalf> high_;
 };
 
 }  // namespace torch_ck::tile

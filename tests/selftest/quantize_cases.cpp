@@ -28,7 +28,7 @@ constexpr Shape kShapes[] = {
     {1, 5, 1056, 0, 9, 8},               // a group to half a wave or a whole one
     {1, 9, 80, 0, kWholeAxis},           // short rows
     {1, 6, 150, 0, 5, 3, 1},             // nothing aligned
-    {1, 3, 1584, 0, kWholeAxis},         // a row to a thread block
+    {1, 7, 1584, 0, kWholeAxis},         // a row to a thread block
     {1, 2, 2202, 0, 10, 6},              // long groups
     {3, 11, 80, 2, 5},                   // small blocks in a stack
     {2, 9, 48, kWholeAxis, kWholeAxis},  // a block to a matrix
@@ -36,7 +36,7 @@ constexpr Shape kShapes[] = {
 
 // These cost more, so they meet fewer formats.
 constexpr Shape kLargeShapes[] = {
-    {1, 1, 16432, 0, kWholeAxis},           // more pieces than threads
+    {1, 1, 16432, 0, kWholeAxis},           // more than registers hold
     {1, 130, 144, 7, 7},                    // weight blocks
     {1, 67, 1008, kWholeAxis, kWholeAxis},  // two launches
     {1, 2, 65554, 0, kWholeAxis, 6},        // two launches, several blocks
@@ -195,12 +195,13 @@ std::vector<Case> quantize_cases(const DeviceInfo& device) {
                        return QuantizeCheck(variant, seed).run(device);
                      }});
   };
-  // The kernels have a version of their own for these.
+  // The kernels have versions of their own from bfloat16 to this format and to INT8.
   const Format usual = device.architecture == Architecture::kGfx942 ? kE4M3Fnuz : kE4M3;
   Random random(1);
   for (const Shape& shape : kShapes) {
     add({shape, kBFloat16, usual, kFloat32, false, false});
     add({shape, kBFloat16, usual, kFloat32, false, true});
+    add({shape, kBFloat16, kInt8, kFloat32, false, true});
     for (const Format format : {kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kInt8, kInt4, kFp4}) {
       for (const bool given : {false, true}) {
         add({shape, random.among({kFloat32, kBFloat16, kFloat16}), format,
