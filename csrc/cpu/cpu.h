@@ -21,7 +21,8 @@ struct ThreadPool {
 void quant_gemm(const GemmProblem& problem, const ThreadPool& pool);
 void quantize(const QuantizeProblem& problem, const ThreadPool& pool);
 
-// The name of the microkernels in use.
-const char* instruction_set();
+// The name of the microkernels in use. If TORCH_CK_CPU asks for some that cannot run, this is
+// "none: " and the message that the two functions above throw.
+const char* instruction_set() noexcept;
 
 }  // namespace torch_ck::cpu

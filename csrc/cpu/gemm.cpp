@@ -1,95 +1,250 @@
-#include <array>
+// The GEMM's loop nest. From the outside in: a worker's passes over the output, slices of K, spans
+// of packed activations, panels of columns, and steps of K.
+#include <algorithm>
+#include <memory>
 
 #include "core/split_k.h"
 #include "cpu/cpu.h"
+#include "cpu/kernels.h"
+#include "cpu/plan.h"
+#include "cpu/tiles.h"
 
 namespace torch_ck::cpu {
 namespace {
 
-constexpr int kRows = 32;
-using Table = std::array<float, 256>;
-using Lanes = std::array<float, kTileRows>;
+// Keeps rows whose length is a power of two out of each other's cache sets.
+constexpr int kRowPadding = kCacheLine / sizeof(float);
 
-Table table_of(Format format) {
-  Table table{};
-  for (int code = 0; bits_of(format) <= 8 && code < 1 << bits_of(format); ++code) {
-    table[code] = decode(format, code);
+// One worker's memory. Without a base it only counts the bytes.
+struct Scratch {
+  Scratch(const GemmProblem& problem, const Plan& plan, uint8_t* base)
+      : a_stride(plan.span / plan.kernels->per_word + kRowPadding),
+        sums_stride(plan.pass_cells * plan.cell_columns + kRowPadding) {
+    const auto take = [&]<typename T>(T*& buffer, int64_t count) {
+      if (base != nullptr) buffer = reinterpret_cast<T*>(base + bytes);
+      bytes += round_up<int64_t>(count * sizeof(T), kCacheLine);
+    };
+    const int64_t rows = plan.cell_rows;
+    const int columns = plan.panel_columns;
+    take(a, round_up(plan.cell_rows, plan.kernels->rows) * a_stride);
+    take(a_scales, rows * ((plan.span >> factor_shift(problem.a_scale)) + 1));
+    take(b_scales, PanelFactors::floats_needed(problem.b_scale, columns, plan.span));
+    take(b_zeros, PanelFactors::floats_needed(problem.b_zero, columns, plan.span));
+    take(staging, std::max({bytes_of(problem.b.format, int64_t{plan.step} * kTileRows),
+                            PanelFactors::staging_needed(problem.b_scale, plan.span),
+                            PanelFactors::staging_needed(problem.b_zero, plan.span)}));
+    take(panel, plan.stream ? 0 : plan.step / plan.kernels->per_word * columns);
+    take(sums, rows * sums_stride);
+    take(slice_sums, plan.slices > 1 ? rows * sums_stride : 0);
+    take(bias, sums_stride);
+    take(ordered, sums_stride);
   }
-  return table;
-}
 
-float element(const Operand& operand, const Table& table, int64_t row, int k) {
-  const int bits = bits_of(operand.format);
-  const int64_t byte = int64_t{k} * bits / 8;
-  const uint8_t* at = operand.chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
-  if (bits == 16) return decode(operand.format, load_code(at, operand.format, 0));
-  return table[bits == 8 ? *at : (*at >> (k % 2 * 4)) & 15];
-}
+  int64_t a_stride;
+  int64_t sums_stride;
+  int64_t bytes = 0;
+  Word* a = nullptr;
+  float* a_scales = nullptr;
+  float* b_scales = nullptr;
+  float* b_zeros = nullptr;
+  uint8_t* staging = nullptr;
+  Word* panel = nullptr;
+  float* sums = nullptr;  // its columns are in the order of b's stored rows
+  float* slice_sums = nullptr;
+  float* bias = nullptr;
+  float* ordered = nullptr;  // a row of sums with permuteN undone
+};
 
-void multiply_tile(const GemmProblem& p, const Table& a_table, const Table& b_table, int row0,
-                   int64_t stored0) {
-  const int rows = lesser(kRows, p.m - row0);
-  const int step = 1 << lesser<int>(7, lesser(p.a_scale.k_shift, p.b_scale.k_shift));
-  const auto column = [&](int lane) { return p.b.permutation.column_of(stored0 + lane); };
-  const auto live = [&](int lane) { return column(lane) < static_cast<uint32_t>(p.n); };
-  std::array<Lanes, kRows> total{};
-  std::array<Lanes, kBlockK> b{};
-  const int slices = greater(p.split_k, 1);
-  for (int slice = 0; slice < slices; ++slice) {
-    const BlockRange range = k_slice(k_blocks(p.k), slices, slice);
-    const int end = static_cast<int>(lesser<int64_t>(p.k, int64_t{range.end} * kBlockK));
-    std::array<Lanes, kRows> partial{};
-    for (int k0 = range.begin * kBlockK, depth = 0; k0 < end; k0 += depth) {
-      depth = lesser(step, end - k0);
-      Lanes b_scale{};
-      for (int lane = 0; lane < kTileRows; ++lane) {
-        if (!live(lane)) continue;
-        const int j = static_cast<int>(column(lane));
-        b_scale[lane] = p.b_scale.at(j, k0, 1.0F);
-        const float offset = kInt4DefaultZero - p.b_zero.at(j, k0, kInt4DefaultZero);
-        for (int k = 0; k < depth; ++k) {
-          b[k][lane] = element(p.b, b_table, stored0 + lane, k0 + k) + offset;
-        }
-      }
-      for (int i = 0; i < rows; ++i) {
-        Lanes sum{};
-        for (int k = 0; k < depth; ++k) {
-          const float a = element(p.a, a_table, row0 + i, k0 + k);
-#pragma GCC unroll 1
-          for (int lane = 0; lane < kTileRows; ++lane) sum[lane] += a * b[k][lane];
-        }
-        const float a_scale = p.a_scale.at(row0 + i, k0, 1.0F);
-        for (int lane = 0; lane < kTileRows; ++lane) {
-          partial[i][lane] += sum[lane] * a_scale * b_scale[lane];
-        }
+// The part of the output whose sums a worker holds.
+struct Pass {
+  int64_t first_row;
+  int rows;
+  int64_t first_column;
+  int columns;  // whole cells, so the last may lie past N
+};
+
+class Worker {
+ public:
+  Worker(const GemmProblem& problem, const InstructionSet& set, const Plan& plan, uint8_t* memory)
+      : problem_(problem),
+        set_(set),
+        plan_(plan),
+        kernels_(*plan.kernels),
+        scratch_(problem, plan, memory),
+        b_scales_(problem, set, problem.b_scale, plan.panel_columns, scratch_.b_scales,
+                  scratch_.staging),
+        b_zeros_(problem, set, problem.b_zero, plan.panel_columns, scratch_.b_zeros,
+                 scratch_.staging) {}
+
+  void run(int64_t cell, int64_t end) {
+    const bool stateful = kernels_.enter != nullptr && !plan_.stream;
+    if (stateful) kernels_.enter();
+    while (cell < end) {
+      const int64_t first_row = cell / plan_.cells_across * plan_.cell_rows;
+      const int64_t across = cell % plan_.cells_across;
+      const int64_t left = std::min(end - cell, plan_.cells_across - across);
+      const int64_t cells = ceil_div(left, ceil_div<int64_t>(left, plan_.pass_cells));
+      run_pass(
+          {.first_row = first_row,
+           .rows = static_cast<int>(std::min<int64_t>(plan_.cell_rows, problem_.m - first_row)),
+           .first_column = across * plan_.cell_columns,
+           .columns = static_cast<int>(cells * plan_.cell_columns)});
+      cell += cells;
+    }
+    if (stateful) kernels_.leave();
+  }
+
+ private:
+  void run_pass(const Pass& pass) {
+    const int64_t floats = pass.rows * scratch_.sums_stride;
+    sum_slice(pass, 0, scratch_.sums);
+    for (int slice = 1; slice < plan_.slices; ++slice) {
+      sum_slice(pass, slice, scratch_.slice_sums);
+      for (int64_t i = 0; i < floats; ++i) scratch_.sums[i] += scratch_.slice_sums[i];
+    }
+    store(pass);
+  }
+
+  void sum_slice(const Pass& pass, int slice, float* sums) {
+    std::fill_n(sums, pass.rows * scratch_.sums_stride, 0.0F);
+    const BlockRange blocks = k_slice(k_blocks(problem_.k), plan_.slices, slice);
+    const int64_t end = std::min<int64_t>(int64_t{blocks.end} * kBlockK, problem_.k);
+    for (int64_t k = int64_t{blocks.begin} * kBlockK; k < end; k += plan_.span) {
+      const Span span{k, static_cast<int>(std::min<int64_t>(plan_.span, end - k))};
+      Product product = pack_activations(pass, span);
+      for (int column = 0; column < pass.columns; column += plan_.panel_columns) {
+        product.sums = sums + column;
+        multiply_columns(product, pass.first_column + column, span);
       }
     }
-    for (int i = 0; i < rows; ++i) {
-      for (int lane = 0; lane < kTileRows; ++lane) total[i][lane] += partial[i][lane];
+  }
+
+  [[nodiscard]] Product pack_activations(const Pass& pass, Span span) const {
+    constexpr int kRowsAhead = 4;
+    const Operand& a = problem_.a;
+    const int64_t bytes = bytes_of(a.format, span.depth);
+    for (int row = 0; row < pass.rows; ++row) {
+      const uint8_t* source = a.chunk(pass.first_row + row, 0) + bytes_of(a.format, span.begin);
+      for (int64_t byte = 0; row + kRowsAhead < pass.rows && byte < bytes; byte += kCacheLine) {
+        __builtin_prefetch(source + kRowsAhead * a.row_stride + byte);
+      }
+      kernels_.pack(source, a.format, span.depth, problem_.b.format,
+                    scratch_.a + row * scratch_.a_stride);
+    }
+    Factors scales;
+    if (problem_.a_scale.present()) {
+      scales = {scratch_.a_scales, pass.rows, factor_shift(problem_.a_scale)};
+      for (int64_t line = 0; line << scales.shift < span.depth; ++line) {
+        read_rows(set_, problem_.a_scale, pass.first_row, pass.rows,
+                  span.begin + (line << scales.shift), scratch_.a_scales + line * pass.rows);
+      }
+    }
+    return {.rows = pass.rows,
+            .group = plan_.group,
+            .a = scratch_.a,
+            .a_stride = scratch_.a_stride,
+            .a_scales = scales,
+            .sums_stride = scratch_.sums_stride};
+  }
+
+  // The step that starts `k` elements into the span. Tiles stream in one go, up to a ragged end.
+  [[nodiscard]] Span step_at(Span span, int k) const {
+    const Span rest{span.begin + k, span.depth - k};
+    if (!plan_.stream || !problem_.b.preshuffled) {
+      return {rest.begin, std::min(rest.depth, plan_.step)};
+    }
+    if (lies_in_tiles(problem_.b, rest) || rest.depth < kBlockK) return rest;
+    return {rest.begin, rest.depth / kBlockK * kBlockK};
+  }
+
+  void multiply_columns(const Product& whole, int64_t first_column, Span span) {
+    const Operand& b = problem_.b;
+    const int columns = plan_.panel_columns;
+    const Factors scales = b_scales_.read(first_column, span);
+    const Factors zeros = problem_.b_zero.present() ? b_zeros_.read(first_column, span) : Factors{};
+    for (int k = 0; k < span.depth;) {
+      const Span step = step_at(span, k);
+      Product product = whole;
+      product.depth = round_up(step.depth, kSmallestGroup);
+      product.a += k / kernels_.per_word;
+      product.a_scales = whole.a_scales.from(k, 0);
+      product.b_scales = scales.from(k, 0);
+      for (int column = 0; column < columns; column += kTileRows) {
+        const Tiles tiles{weight_tiles(b, first_column + column, step, scratch_.staging), b.format,
+                          zeros.from(k, column)};
+        if (plan_.stream) {
+          kernels_.stream(product, tiles);
+        } else {
+          kernels_.expand(tiles, product.depth, scratch_.panel + column, columns);
+        }
+      }
+      k += step.depth;
+      if (plan_.stream) continue;
+      kernels_.multiply(product, scratch_.panel,
+                        k < span.depth
+                            ? lookahead(b, first_column, columns, step_at(span, k))
+                            : lookahead(b, first_column + columns, columns, step_at(span, 0)));
     }
   }
-  for (int lane = 0; lane < kTileRows; ++lane) {
-    if (!live(lane)) continue;
-    const float bias = p.bias.at(static_cast<int>(column(lane)), 0, 0.0F);
-    for (int i = 0; i < rows; ++i) p.out.store(row0 + i, column(lane), total[i][lane] + bias);
+
+  void store(const Pass& pass) const {
+    const Output& out = problem_.out;
+    const RowPermutation permutation = problem_.b.permutation;
+    const auto columns =
+        static_cast<int>(std::min<int64_t>(pass.columns, problem_.n - pass.first_column));
+    if (problem_.bias.present()) {
+      read_rows(set_, problem_.bias, pass.first_column, columns, 0, scratch_.bias);
+    } else {
+      std::fill_n(scratch_.bias, columns, 0.0F);
+    }
+    for (int row = 0; row < pass.rows; ++row) {
+      const float* sums = scratch_.sums + row * scratch_.sums_stride;
+      if (!permutation.is_identity()) {
+        for (int i = 0; i < pass.columns; ++i) scratch_.ordered[permutation.column_of(i)] = sums[i];
+        sums = scratch_.ordered;
+      }
+      const int64_t index = (pass.first_row + row) * out.row_stride + pass.first_column;
+      set_.narrow(sums, scratch_.bias, columns, out.format,
+                  static_cast<uint8_t*>(out.data) + bytes_of(out.format, index));
+    }
   }
-}
+
+  const GemmProblem& problem_;
+  const InstructionSet& set_;
+  const Plan& plan_;
+  const GemmKernels& kernels_;
+  Scratch scratch_;
+  PanelFactors b_scales_;
+  PanelFactors b_zeros_;
+};
 
 }  // namespace
 
 void quant_gemm(const GemmProblem& problem, const ThreadPool& pool) {
-  const Table a_table = table_of(problem.a.format);
-  const Table b_table = table_of(problem.b.format);
-  const int64_t row_blocks = ceil_div(problem.m, kRows);
-  const int64_t tiles = ceil_div<int64_t>(problem.b.stored_rows, kTileRows);
-  pool.parallel_for(row_blocks * tiles, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      multiply_tile(problem, a_table, b_table, static_cast<int>(task % row_blocks * kRows),
-                    task / row_blocks * kTileRows);
-    }
-  });
-}
+  const InstructionSet& set = chosen_kernels();
+  const Plan plan = plan_gemm(problem, set, pool);
 
-const char* instruction_set() { return "portable"; }
+  // All memory is taken here, where a failure can still be thrown.
+  struct alignas(kCacheLine) Line {
+    std::array<uint8_t, kCacheLine> bytes;
+  };
+  const int64_t share = Scratch(problem, plan, nullptr).bytes;
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): a vector would clear it.
+  const auto lines = std::make_unique_for_overwrite<Line[]>(share / kCacheLine * plan.workers);
+  auto* const memory = reinterpret_cast<uint8_t*>(lines.get());
+
+  const int64_t cells = plan.cells_down * plan.cells_across;
+  const auto first_cell = [&](int64_t worker) {
+    return cells / plan.workers * worker + std::min(worker, cells % plan.workers);
+  };
+  const auto work = [&](int64_t begin, int64_t end) {
+    Worker(problem, set, plan, memory + begin * share).run(first_cell(begin), first_cell(end));
+  };
+  if (plan.workers == 1) {
+    work(0, 1);
+  } else {
+    pool.parallel_for(plan.workers, work);
+  }
+}
 
 }  // namespace torch_ck::cpu

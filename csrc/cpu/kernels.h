@@ -1,0 +1,121 @@
+// What an instruction set gives the loop nests of gemm.cpp and quantize.cpp.
+#pragma once
+
+#include <cstdint>
+
+#include "core/layout.h"
+
+namespace torch_ck::cpu {
+
+inline constexpr int kCacheLine = 64;
+inline constexpr int kTileBytes = kTileRows * kChunkBytes;
+inline constexpr int kSmallestGroup = 16;
+inline constexpr int kLargestZeroOfPairs = 15;
+// Packed rows of `a` are padded with zeros to a multiple of this many elements.
+inline constexpr int kPackedMultiple = 64;
+
+// What one lane of a dot-product instruction takes: one float32, two bfloat16 or four int8.
+using Word = uint32_t;
+
+constexpr int64_t bytes_of(Format format, int64_t count) { return count * bits_of(format) / 8; }
+
+// Scales or zero points as floats: a line of them for each 2^shift elements of K.
+struct Factors {
+  const float* values = nullptr;  // null when absent
+  int stride = 0;
+  int shift = kWholeAxis;
+
+  [[nodiscard]] const float* at(int k) const { return values + int64_t{k >> shift} * stride; }
+
+  [[nodiscard]] Factors from(int k, int row) const {
+    return values == nullptr ? *this : Factors{at(k) + row, stride, shift};
+  }
+};
+
+// Sixteen rows of weights as consecutive T(16,16) tiles, with zero bytes past the end of K.
+struct Tiles {
+  const uint8_t* data = nullptr;
+  Format format = Format::kE4M3;
+  Factors zeros;
+};
+
+// For each `group` elements of K in turn: sums += (a . b) * (a_scale * b_scale).
+struct Product {
+  int rows = 0;
+  int depth = 0;  // a multiple of kSmallestGroup
+  int group = 0;
+  const Word* a = nullptr;
+  int64_t a_stride = 0;
+  Factors a_scales;
+  Factors b_scales;  // never absent
+  float* sums = nullptr;
+  int64_t sums_stride = 0;
+};
+
+// The weights that the next panel needs: `pieces` pieces of kTileBytes, dealt out in turn to
+// 2^log2_streams streams that lie `stride` bytes apart.
+struct Lookahead {
+  const uint8_t* data = nullptr;
+  int64_t stride = 0;
+  int log2_streams = 0;
+  int pieces = 0;
+};
+
+// The microkernels built on one dot-product instruction.
+struct GemmKernels {
+  int per_word;     // elements of K in a Word
+  int rows;         // of a register tile
+  int columns;      // of a register tile and of a panel
+  int panel_depth;  // in elements; a panel stays in L1
+  int stream_rows;  // the most that stream() takes
+  int smallest_group = kSmallestGroup;
+
+  // Turns a row of `a` into words, in the order in which `weights` are decoded.
+  void (*pack)(const uint8_t* row, Format format, int depth, Format weights, Word* words);
+  // Decodes whole chunks, unscaled, into lines of 16 words that lie `stride` words apart.
+  void (*expand)(const Tiles& tiles, int depth, void* lines, int64_t stride);
+  // Multiplies by a panel that expand() has filled. A row's bits depend on no other row.
+  void (*multiply)(const Product& product, const Word* panel, Lookahead next);
+  // Multiplies by weights of at most 8 bits, decoded in registers. A group is whole chunks.
+  void (*stream)(const Product& product, const Tiles& tiles);
+  // If there are any, a thread calls these before and after it uses multiply().
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+};
+
+// Consecutive elements of a row of `x`, from the start of a group. Their count is a multiple of
+// kSmallestGroup.
+struct Segment {
+  const uint8_t* x = nullptr;
+  Format format = Format::kBFloat16;
+  int count = 0;
+  int group = 0;
+};
+
+struct InstructionSet {
+  const char* name;
+  const GemmKernels* float32;   // takes every format
+  const GemmKernels* bfloat16;  // null if there are none
+  const GemmKernels* int8;      // likewise
+
+  void (*widen)(const uint8_t* codes, Format format, int count, float* values);
+  // Rounds sums + bias into a row of the output.
+  void (*narrow)(const float* sums, const float* bias, int count, Format format, uint8_t* out);
+  // Whether a bfloat16 row holds a value other than zero whose magnitude is below `limit`'s.
+  bool (*any_below)(const uint8_t* row, int64_t count, uint16_t limit);
+  // Raises each group's entry to the group's greatest magnitude_bits().
+  void (*measure)(const Segment& segment, uint32_t* largest);
+  // quantize_element() of each element, under its group's scale.
+  void (*encode)(const Segment& segment, const float* scales, Format format, uint8_t* q);
+};
+
+// Each may be called only on a CPU that has its instructions.
+const InstructionSet& portable_kernels();
+const InstructionSet& avx2_kernels();
+const InstructionSet& avx512_kernels();
+const InstructionSet& amx_kernels();
+
+// The best that this CPU has, or what TORCH_CK_CPU names. Throws if that cannot run.
+const InstructionSet& chosen_kernels();
+
+}  // namespace torch_ck::cpu

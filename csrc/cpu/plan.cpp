@@ -1,0 +1,130 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "core/split_k.h"
+
+namespace torch_ck::cpu {
+namespace {
+
+// A worker's sums and packed activations share L2.
+constexpr int kSumsFloats = 136 * 1024;
+constexpr int kPackedWords = 36 * 1024;
+constexpr int kMostRows = 288;
+constexpr int kMostColumns = 8192;
+constexpr int kLongestStreamSpan = 16384;
+constexpr int kLongestPanelSpan = 4096;
+constexpr int kStreamStep = 1024;
+// Longer chains of float32 additions would drift past the error bound.
+constexpr int kLongestSlice = 1 << 18;
+// Waking a thread takes about as long as this many multiplications.
+constexpr double kWorkPerThread = 48 * 1024;
+// 2^-100 as bfloat16. From there up, no sum of products with quantized weights is subnormal.
+constexpr uint16_t kTinyActivation = (127 - 100) << 7;
+
+bool has_tiny_activations(const GemmProblem& problem, const InstructionSet& set,
+                          const ThreadPool& pool) {
+  if (problem.a.format != Format::kBFloat16 || problem.k == 0) return false;
+  std::atomic<bool> found = false;
+  const auto scan = [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      if (set.any_below(problem.a.chunk(row, 0), problem.k, kTinyActivation)) found = true;
+    }
+  };
+  if (static_cast<double>(problem.m) * problem.k < 4 * kWorkPerThread) {
+    scan(0, problem.m);
+  } else {
+    pool.parallel_for(problem.m, scan);
+  }
+  return found;
+}
+
+bool has_large_zero_points(const GemmProblem& problem) {
+  const BlockValues& zeros = problem.b_zero;
+  if (!zeros.present()) return false;
+  struct Axis {
+    int64_t size;
+    int64_t stride;
+  };
+  Axis outer{((problem.n - 1) >> zeros.row_shift) + 1, zeros.row_stride};
+  Axis inner{((problem.k - 1) >> zeros.k_shift) + 1, zeros.k_stride};
+  if (inner.size == 1 || outer.stride == 1) std::swap(outer, inner);
+  if (outer.stride == inner.size * inner.stride) inner.size *= std::exchange(outer.size, 1);
+  uint8_t largest = 0;
+  for (int64_t i = 0; i < outer.size; ++i) {
+    const uint8_t* line = static_cast<const uint8_t*>(zeros.data) + i * outer.stride;
+    for (int64_t j = 0; j < inner.size; ++j) largest = std::max(largest, line[j * inner.stride]);
+  }
+  return largest > kLargestZeroOfPairs;
+}
+
+void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool,
+                    Plan& plan) {
+  const Format a = problem.a.format;
+  const Format b = problem.b.format;
+  const bool quantized = bits_of(b) <= 8;
+  const bool may_stream = quantized && !problem.batch_invariant &&
+                          problem.m <= set.float32->stream_rows &&
+                          bytes_of(b, plan.group) >= kChunkBytes;
+  const auto takes_groups = [&](const GemmKernels* kernels) {
+    return kernels != nullptr && (may_stream || plan.group >= kernels->smallest_group);
+  };
+  // The choice must not follow from other rows' values if a row's bits are to be its own.
+  const bool may_pair = quantized && takes_groups(set.bfloat16) && a != Format::kFloat16 &&
+                        !(problem.batch_invariant && a == Format::kBFloat16);
+  // Both shortcuts lose subnormals: vdpbf16ps flushes them, and stream() scales weights down.
+  const bool tiny = (may_stream || may_pair) && has_tiny_activations(problem, set, pool);
+  plan.stream = may_stream && !tiny;
+  if (takes_groups(set.int8) && a == Format::kInt8 && b == Format::kInt8) {
+    plan.kernels = set.int8;
+  } else if (may_pair && !tiny && !has_large_zero_points(problem)) {
+    plan.kernels = set.bfloat16;
+  } else {
+    plan.kernels = set.float32;
+  }
+}
+
+void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
+  const RowPermutation& permutation = problem.b.permutation;
+  plan.panel_columns = plan.stream ? kTileRows : plan.kernels->columns;
+  plan.cell_columns =
+      std::max(plan.panel_columns, permutation.is_identity() ? 1 : permutation.run());
+  plan.cells_across = ceil_div(problem.n, plan.cell_columns);
+
+  const double work = static_cast<double>(problem.m) * problem.n * std::max(problem.k, 1);
+  const auto wanted = static_cast<int64_t>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  const int64_t bands =
+      std::max<int64_t>(ceil_div(problem.m, kMostRows), ceil_div(wanted, plan.cells_across));
+  const auto rows = round_up<int64_t>(ceil_div<int64_t>(problem.m, bands), plan.kernels->rows);
+  plan.cell_rows = plan.stream ? problem.m : static_cast<int>(std::min<int64_t>(rows, problem.m));
+  plan.cells_down = ceil_div(problem.m, plan.cell_rows);
+
+  const int64_t cells = plan.cells_down * plan.cells_across;
+  plan.workers = static_cast<int>(std::min(wanted, cells));
+  const int columns = std::min(kSumsFloats / plan.cell_rows, kMostColumns);
+  plan.pass_cells = static_cast<int>(std::min<int64_t>(
+      {columns / plan.cell_columns, plan.cells_across, ceil_div<int64_t>(cells, plan.workers)}));
+}
+
+}  // namespace
+
+Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool) {
+  Plan plan;
+  const int finest = std::min(problem.a_scale.k_shift, problem.b_scale.k_shift);
+  plan.group = static_cast<int>(std::min<int64_t>(int64_t{1} << finest, kBlockK));
+  plan.slices = problem.split_k != 0 ? problem.split_k : 1 + problem.k / kLongestSlice;
+  choose_kernels(problem, set, pool, plan);
+  cut_output(problem, std::max(pool.threads, 1), plan);
+
+  plan.step = plan.stream ? kStreamStep : plan.kernels->panel_depth;
+  if (finest == kWholeAxis) plan.group = plan.step;
+  const int fitting = kPackedWords * plan.kernels->per_word / plan.cell_rows;
+  const int longest = std::min(fitting, plan.stream ? kLongestStreamSpan : kLongestPanelSpan);
+  plan.span = std::max(longest / plan.step, 1) * plan.step;
+  if (problem.k < plan.span) plan.span = round_up(problem.k, kBlockK);
+  return plan;
+}
+
+}  // namespace torch_ck::cpu

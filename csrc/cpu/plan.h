@@ -1,0 +1,34 @@
+// Which microkernels a GEMM runs on, and how it is cut up.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "cpu/cpu.h"
+#include "cpu/kernels.h"
+
+namespace torch_ck::cpu {
+
+struct Plan {
+  // These fix the bits, and never depend on the number of threads.
+  const GemmKernels* kernels = nullptr;
+  bool stream = false;  // decode weights in registers rather than into a panel
+  int group = 0;        // elements of K that are summed before they are scaled
+  int slices = 1;
+
+  // The output is a grid of cells, which are dealt out to workers row by row.
+  int workers = 1;
+  int cell_rows = 0;
+  int cell_columns = 0;
+  int64_t cells_down = 0;
+  int64_t cells_across = 0;
+
+  int pass_cells = 0;     // the most cells whose sums a worker holds at once
+  int span = 0;           // the most elements of K that it packs at once
+  int panel_columns = 0;  // one tile's when streaming
+  int step = 0;           // the most elements of K in a panel, or in a copy of plain weights
+};
+
+Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool);
+
+}  // namespace torch_ck::cpu

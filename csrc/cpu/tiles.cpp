@@ -1,0 +1,172 @@
+#include "cpu/tiles.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include "core/split_k.h"
+
+namespace torch_ck::cpu {
+namespace {
+
+constexpr int kBlockShift = std::countr_zero(unsigned{kBlockK});
+
+// Copies whole chunks of one row into its place in consecutive tiles, and asks for the bytes that
+// lie `ahead` of them.
+void copy_chunks(const uint8_t* row, int64_t chunk_stride, int64_t chunks, int64_t ahead,
+                 uint8_t* place) {
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const uint8_t* source = row + chunk * chunk_stride;
+    if (chunk % (kCacheLine / kChunkBytes) == 0) __builtin_prefetch(source + ahead, 0, 2);
+    std::memcpy(place + chunk * kTileBytes, source, kChunkBytes);
+  }
+}
+
+// The same for any number of bytes, with zeros after them.
+void copy_row(const uint8_t* row, int64_t chunk_stride, int64_t bytes, int64_t ahead,
+              uint8_t* place) {
+  const int64_t chunks = bytes / kChunkBytes;
+  copy_chunks(row, chunk_stride, chunks, ahead, place);
+  if (bytes % kChunkBytes == 0) return;
+  std::memset(place + chunks * kTileBytes, 0, kChunkBytes);
+  std::memcpy(place + chunks * kTileBytes, row + chunks * chunk_stride, bytes % kChunkBytes);
+}
+
+const uint8_t* span_start(const Operand& b, int64_t row, Span span) {
+  return b.chunk(row, bytes_of(b.format, span.begin) / kChunkBytes);
+}
+
+const uint8_t* address_of(const BlockValues& values, int64_t row, int64_t k) {
+  const int64_t index = values.index(static_cast<int>(row), static_cast<int>(k));
+  return static_cast<const uint8_t*>(values.data) + bytes_of(values.format, index);
+}
+
+int line_count(int depth, int shift) { return ((std::max(depth, 1) - 1) >> shift) + 1; }
+
+}  // namespace
+
+bool lies_in_tiles(const Operand& b, Span span) {
+  return b.preshuffled && bytes_of(b.format, span.depth) % kChunkBytes == 0;
+}
+
+const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint8_t* staging) {
+  if (lies_in_tiles(b, span)) {
+    return span_start(b, std::min(first_row, b.stored_rows - kTileRows), span);
+  }
+  const int64_t bytes = bytes_of(b.format, span.depth);
+  for (int64_t lane = 0; lane < kTileRows; ++lane) {
+    const uint8_t* row = span_start(b, std::min(first_row + lane, b.stored_rows - 1), span);
+    copy_row(row, b.chunk_stride, bytes, bytes, staging + lane * kChunkBytes);
+  }
+  return staging;
+}
+
+Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span) {
+  if (first_row >= b.stored_rows) return {};
+  const int streams = b.preshuffled ? rows / kTileRows : rows;
+  const int64_t stream_bytes = bytes_of(b.format, span.depth) * (b.preshuffled ? kTileRows : 1);
+  return {.data = span_start(b, first_row, span),
+          .stride = b.preshuffled ? b.tile_stride : b.row_stride,
+          .log2_streams = std::countr_zero(static_cast<unsigned>(streams)),
+          .pieces = streams * ceil_div(static_cast<int>(stream_bytes), kTileBytes)};
+}
+
+void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
+               int64_t k, float* out) {
+  if (values.row_shift == 0 && values.row_stride == 1) {
+    set.widen(address_of(values, first_row, k), values.format, rows, out);
+    return;
+  }
+  for (int row = 0; row < rows; ++row) {
+    out[row] = values.at(static_cast<int>(first_row + row), static_cast<int>(k), 0.0F);
+  }
+}
+
+// Longer groups are repeated, since a span may start inside one.
+int factor_shift(const BlockValues& values) {
+  return values.varies_along_k() ? std::min<int>(values.k_shift, kBlockShift) : kWholeAxis;
+}
+
+// expand() writes whole chunks, of up to 16 values.
+int64_t PanelFactors::floats_needed(const BlockValues& values, int columns, int span) {
+  return int64_t{round_up(line_count(span, factor_shift(values)), kChunkBytes)} * columns;
+}
+
+int64_t PanelFactors::staging_needed(const BlockValues& values, int span) {
+  return bytes_of(values.format, floats_needed(values, kTileRows, span));
+}
+
+PanelFactors::PanelFactors(const GemmProblem& problem, const InstructionSet& set,
+                           const BlockValues& values, int columns, float* storage, uint8_t* staging)
+    : problem_(problem),
+      set_(set),
+      values_(values),
+      columns_(columns),
+      shift_(factor_shift(values)),
+      shared_by_tile_(
+          int64_t{1} << values.row_shift >=
+          (problem.b.permutation.is_identity() ? kTileRows : problem.b.permutation.run())),
+      storage_(storage),
+      staging_(staging) {}
+
+Factors PanelFactors::read(int64_t first_row, Span span) {
+  for (int slot = 0; slot < columns_ / kTileRows; ++slot) {
+    read_tile(first_row + int64_t{slot} * kTileRows, span, slot);
+  }
+  return {.values = storage_, .stride = columns_, .shift = shift_};
+}
+
+// Padding takes the last column's values; its sums are never stored.
+int PanelFactors::column_of(int64_t stored_row) const {
+  const uint32_t column = problem_.b.permutation.column_of(static_cast<uint32_t>(stored_row));
+  return static_cast<int>(std::min<int64_t>(column, problem_.n - 1));
+}
+
+void PanelFactors::read_tile(int64_t first_row, Span span, int slot) {
+  const int lines = line_count(span.depth, shift_);
+  const auto k_of = [&](int line) {
+    return static_cast<int>(span.begin + (int64_t{line} << shift_));
+  };
+  float* const out = storage_ + int64_t{slot} * kTileRows;
+  const auto out_of = [&](int line) { return out + int64_t{line} * columns_; };
+
+  if (shared_by_tile_) {
+    const int column = column_of(first_row);
+    const Place place = {column >> values_.row_shift, span.begin, span.depth};
+    if (std::exchange(held_[slot], place) == place) return;
+    for (int line = 0; line < lines; ++line) {
+      std::fill_n(out_of(line), kTileRows, values_.at(column, k_of(line), 1.0F));
+    }
+  } else if (lines > 1 && values_.k_stride == 1 && values_.k_shift == shift_) {
+    transpose_tile(first_row, span, lines, out);
+  } else if (problem_.b.permutation.is_identity() && first_row + kTileRows <= problem_.n) {
+    for (int line = 0; line < lines; ++line) {
+      read_rows(set_, values_, first_row, kTileRows, k_of(line), out_of(line));
+    }
+  } else {
+    for (int lane = 0; lane < kTileRows; ++lane) {
+      const int column = column_of(first_row + lane);
+      for (int line = 0; line < lines; ++line) {
+        out_of(line)[lane] = values_.at(column, k_of(line), 1.0F);
+      }
+    }
+  }
+}
+
+// Row-major values are a small plain matrix, which the weights' decoders can transpose.
+void PanelFactors::transpose_tile(int64_t first_row, Span span, int lines, float* out) const {
+  const int64_t bytes = bytes_of(values_.format, lines);
+  const auto whole = round_up<int64_t>(bytes, kChunkBytes);
+  const int64_t ahead = bytes_of(values_.format, values_.row_stride * columns_);
+  const uint8_t* last = address_of(values_, problem_.n - 1, problem_.k - 1);
+  for (int64_t lane = 0; lane < kTileRows; ++lane) {
+    const uint8_t* row = address_of(values_, column_of(first_row + lane), span.begin);
+    // Whole chunks copy faster, and the lines that their excess fills are never used.
+    copy_row(row, kChunkBytes, whole <= last - row ? whole : bytes, ahead,
+             staging_ + lane * kChunkBytes);
+  }
+  set_.float32->expand({.data = staging_, .format = values_.format}, lines, out, columns_);
+}
+
+}  // namespace torch_ck::cpu

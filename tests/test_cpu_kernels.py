@@ -1,0 +1,121 @@
+"""Where the CPU's loop nest changes course. tests/ops checks what all devices share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from problems import FAMILIES, GROUP, LAYOUTS, ROW, Case, check_all, every, quant_gemm
+
+import torch_ck
+
+CPU = "cpu"
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_height_of_register_tile(family):
+    check_all(every(FAMILIES[family], m=range(1, 18), n=[80], layout=["preshuffled"]), CPU)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_several_passes_spans_and_steps(family, set_threads):
+    set_threads(1)
+    for m, n, k in [(1, 8400, 64), (2, 24, 17506), (7, 72, 4386), (295, 1100, 34), (300, 20, 1186)]:
+        check_all(every(FAMILIES[family].but(m=m, n=n, k=k, bias="fp32"), layout=LAYOUTS), CPU)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bits_do_not_depend_on_the_thread_count(family, set_threads):
+    base = FAMILIES[family].but(n=272, k=1184, data="gaussian", layout="preshuffled")
+    for case in every(base, m=[1, 4, 45], split_k=[None, 3]):
+        problem = case.build(CPU)
+        set_threads(1)
+        alone = problem.run()
+        problem.verify(alone)
+        for threads in (2, 7):
+            set_threads(threads)
+            assert torch.equal(problem.run(), alone), (case, threads)
+
+
+@pytest.mark.parametrize("block", [(1, 32), (128, 128), (-1, -1), (-1, 16)])
+def test_quantize_does_not_depend_on_the_thread_count(block, set_threads):
+    x = torch.randn(130, 1100, generator=torch.Generator().manual_seed(0))
+    set_threads(1)
+    q, scale = torch_ck.quantize(x, torch.int8, block)
+    set_threads(7)
+    other_q, other_scale = torch_ck.quantize(x, torch.int8, block)
+    assert torch.equal(other_q, q)
+    assert torch.equal(other_scale, scale)
+
+
+@pytest.mark.parametrize("m", [1, 20])
+@pytest.mark.parametrize("name", ["e4m3", "int8", "int4", "fp4"])
+@pytest.mark.parametrize("power", [-133, -120, -101, -100])
+def test_tiny_bfloat16_activations_are_not_flushed(m, name, power):
+    problem = Case(m=m, a="bf16", b=name, a_block=None, b_block=ROW).build(CPU)
+    problem.a = (problem.a.double() * 2.0**power).bfloat16()
+    problem.b_scale *= 2.0**100
+    problem.check()
+
+
+@pytest.mark.parametrize("m", [1, 20])
+def test_a_tiny_activation_leaves_other_rows_bits_alone(m):
+    case = Case(m=m + 1, a="bf16", a_block=None, data="gaussian", batch_invariant=True)
+    problem = case.build(CPU)
+    before = problem.run()
+    problem.a[m, 3] = 2.0**-130
+    assert torch.equal(problem.run()[:m], before[:m])
+
+
+@pytest.mark.parametrize("m", [1, 20])
+@pytest.mark.parametrize("zero", [0, 15, 16, 255])
+def test_a_zero_point_may_be_any_byte(m, zero):
+    case = Case(m=m, a="bf16", b="int4", a_block=None, b_block=GROUP, zero_points=True)
+    problem = case.build(CPU)
+    problem.b_zero[-1, -1] = zero
+    problem.check()
+
+
+def test_a_long_sum_does_not_drift():
+    k = 1 << 25
+    a = torch.full((1, k), 127, dtype=torch.int8)
+    scale = torch.tensor(0.3)
+    out = quant_gemm(a, a, None, scale, out_dtype=torch.float32)
+    assert out.item() == pytest.approx(127 * 127 * k * scale.item(), rel=2**-12)
+
+
+def run_with(instruction_set):
+    script = (
+        "import torch, torch_ck; from torch_ck._library import targets_of;"
+        "print(targets_of('cpu'), flush=True); torch_ck.quantize(torch.ones(4))"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"TORCH_CK_CPU": instruction_set},
+        cwd=Path(torch_ck.__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_the_environment_forces_an_instruction_set():
+    result = run_with("portable")
+    assert (result.returncode, result.stdout) == (0, "portable\n")
+
+
+def test_an_unknown_instruction_set_is_an_error():
+    result = run_with("sse")
+    message = "TORCH_CK_CPU is 'sse'; expected portable, avx2, avx512 or amx"
+    assert result.stdout.startswith("none: ")
+    assert message in result.stdout
+    assert f"RuntimeError: torch_ck: {message}" in result.stderr
