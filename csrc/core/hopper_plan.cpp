@@ -21,7 +21,14 @@ bool tma_can_read(const Operand& operand, int k) {
   return stride >= k && stride < kLargestTmaStride;
 }
 
+bool has_32_bit_indices(const BlockValues& values, int rows, int k) {
+  return values.index(rows - 1, k - 1) <= kLargestExtent;
+}
+
 bool is_supported(const GemmProblem& p) {
+  if (p.k == 0 || !has_32_bit_indices(p.a_scale, p.m, p.k) ||
+      !has_32_bit_indices(p.b_scale, p.n, p.k) || !has_32_bit_indices(p.bias, p.n, p.k))
+    return false;
   return p.k > 0 && std::max({p.m, p.n, p.k}) <= kLargestExtent && !p.batch_invariant &&
          p.split_k <= kMaxClusterSize && tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) &&
          p.a_scale.k_shift >= kBlockKShift && p.b_scale.k_shift >= kBlockKShift;
@@ -50,7 +57,7 @@ void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
       const int64_t step_bytes =
           std::max<int64_t>(blocks / token_tiles, 1) * tile.channels * kBlockK;
       plan.prefetch_steps =
-          p.m <= 128 ? static_cast<int>(ceil_div<int64_t>(12 << 20, step_bytes)) : 4;
+          p.m <= 128 ? static_cast<int>(ceil_div<int64_t>(4 << 20, step_bytes)) : 1;
       plan.lead_steps = 0;
       const double waves = static_cast<double>(ceil_div<int64_t>(tiles * slices, sms));
       plan.microseconds = static_cast<float>(

@@ -24,14 +24,13 @@ struct Tile {
   [[nodiscard]] constexpr int blocks_per_sm() const { return math_groups() == 1 ? 2 : 1; }
 };
 
-inline constexpr std::array<Tile, 14> kTiles = {{
+inline constexpr std::array<Tile, 13> kTiles = {{
     {8, 64, true},
     {8, 128, true},
     {16, 64, true},
     {16, 128, true},
     {32, 64, true},
     {32, 128, true},
-    {64, 64, true},
     {64, 64, true, 1},
     {64, 64, false},
     {64, 128, false},

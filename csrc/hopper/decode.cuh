@@ -15,40 +15,114 @@ struct DecodeConfig {
   static constexpr int kMathGroups = 1;
   static constexpr int kParts = channels / kWgmmaRows;
   // An inbox of its own saves split-K a cluster barrier.
-  static constexpr int kEpilogueBytes = inbox_bytes(tokens, channels);
+  static constexpr int kEpilogueBytes = inbox_bytes(kGroupWarps, kParts* tokens / 8);
 };
 
 // Stores one vector of accumulators: two adjacent tokens of the stored rows `channel` and 8 more.
-__device__ inline void store_transposed(const Arguments& args, int token, int channel,
-                                        float4 values) {
-  const auto store_pair = [&](int stored_row, float first, float second) {
-    const int column = static_cast<int>(args.permutation.column_of(stored_row));
-    const int64_t index = token * args.out.row_stride + column;
-    if (column < args.n && token < args.m) store_one(args.out, index, first);
-    if (column < args.n && token + 1 < args.m)
-      store_one(args.out, index + args.out.row_stride, second);
-  };
-  store_pair(channel, values.x, values.y);
-  store_pair(channel + 8, values.z, values.w);
+template <Format kFormat>
+__device__ void store_transposed(const Arguments& args, int token, int channel, float4 values) {
+  const int column = static_cast<int>(args.permutation.column_of(channel));
+  const int far = 8 << args.permutation.log2_repeats;
+  Element<kFormat>* const first = element_at<kFormat>(args.out, token, column);
+  Element<kFormat>* const second = first + args.out.row_stride;
+  if (token < args.m && column < args.n) first[0] = values.x;
+  if (token + 1 < args.m && column < args.n) second[0] = values.y;
+  if (token < args.m && column + far < args.n) first[far] = values.z;
+  if (token + 1 < args.m && column + far < args.n) second[far] = values.w;
 }
+
+// Stores the thread's own sums or, under split-K, its share of the inbox's totals.
+template <Format kFormat, typename Config, int kParts, int kCount>
+__device__ void store_tile(const Arguments& args, const Inbox<Config>& inbox, Origin origin,
+                           int warp, const float (&sums)[kParts][kCount]) {
+  constexpr int kVectors = Inbox<Config>::kVectors;
+  constexpr int kPartVectors = kCount / 4;
+  const auto store = [&](int vector, int row, float4 values) {
+    store_transposed<kFormat>(args, origin.token + vector % kPartVectors * 8 + lane_index() % 4 * 2,
+                              origin.channel + vector / kPartVectors * kWgmmaRows + row, values);
+  };
+  if (args.slices == 1) {
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      store(vector, warp * 16 + lane_index() / 4, vector_of(sums, vector));
+    }
+    return;
+  }
+  // A warp takes one vector of eight pairs at a time.
+#pragma unroll 1
+  for (uint32_t unit = warp;; unit += kGroupWarps) {
+    const int pair = unit / kVectors * kWarpPairs + lane_index() / 4;
+    if (pair >= inbox.owned_pairs()) return;
+    float4 total[1];
+    inbox.add_up(total, unit % kVectors, pair, lane_index() % 4);
+    store(unit % kVectors, inbox.row_of(pair), total[0]);
+  }
+}
+
+// One K block's product, and the scales that it is waiting for.
+template <int kParts, int kTokens>
+struct DecodeProduct {
+  float values[kParts][kTokens / 2];
+  float2 token_scales[kTokens / 8];
+  float weight_scales[2 * kParts];
+};
 
 template <typename Config>
 __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
+  using Position = typename Pipeline<Config>::Position;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kTokens / 2;
-  constexpr int kVectors = kCount / 4;
+  using Product = DecodeProduct<kParts, Config::kTokens>;
   const Work work(args);
   const OperandLayout tokens = pipeline.token_rows(0);
   const OperandLayout weights = pipeline.weight_rows(args);
-  const int lane_channel = lane_index() / 4;
-  const int lane_token = lane_index() % 4 * 2;
+  const uint32_t release_address = pipeline.release_address(args, work);
+  Inbox<Config> inbox(pipeline, args.slices, work.rank);
+  const int lane_token = pinned(lane_index() % 4 * 2);
+  const int row = warp * 16 + lane_index() / 4;
   // This thread has two channels in each part.
-  const auto channel_of = [&](int i) {
-    return i / 2 * kWgmmaRows + warp * 16 + i % 2 * 8 + lane_channel;
-  };
-  cudaGridDependencySynchronize();
+  const auto channel_of = [&](int i) { return i / 2 * kWgmmaRows + i % 2 * 8 + row; };
+  float sums[kParts][kCount];
 
-  typename Pipeline<Config>::Position at;
+  // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
+  const auto start = [&](Product& product, Position at) {
+    pipeline.wait_until_full(at);
+#pragma unroll
+    for (int v = 0; v < kCount / 4; ++v) {
+      product.token_scales[v] =
+          *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][v * 8 + lane_token]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kParts; ++i) {
+      product.weight_scales[i] =
+          pipeline.weight_scales[at.stage][Config::kScaleSpan == 1 ? channel_of(i) : i / 2];
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const uint32_t offset = pipeline.weight_offset(at) + part * kWgmmaRows * weights.row_offset;
+      block_product(product.values[part], weights.advanced(offset),
+                    tokens.advanced(pipeline.token_offset(at)));
+    }
+    wgmma_commit_group();
+  };
+
+  const auto finish = [&](Product& product, Position at, auto pending) {
+    wgmma_wait_group<decltype(pending)::value>(product.values);
+    pipeline.release(release_address, at);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float2 token_scales = product.token_scales[i / 4];
+        const float scale = (i % 2 == 0 ? token_scales.x : token_scales.y) *
+                            product.weight_scales[2 * part + i / 2 % 2];
+        sums[part][i] += product.values[part][i] * scale;
+      }
+    }
+  };
+
+  Position at;
   for (int tile = work.first; tile < work.end; tile += work.stride) {
     const Origin origin = origin_of<Config>(args, tile);
     const auto column_of = [&](int i) {
@@ -56,44 +130,13 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
     };
     float channel_scales[2 * kParts];
     float biases[2 * kParts];
+    cudaGridDependencySynchronize();
     gather(channel_scales, args.channel_scale, 1.0F,
-           [&](int i) { return args.channel_scale.index(column_of(i), 0); });
-    gather(biases, args.bias, 0.0F, [&](int i) { return args.bias.index(column_of(i), 0); });
+           [&](int i) { return index_in(args.channel_scale, column_of(i)); });
+    gather(biases, args.bias, 0.0F, [&](int i) { return index_in(args.bias, column_of(i)); });
 
-    float sums[kParts][kCount] = {};
-    for (int step = work.steps.begin; step < work.steps.end; ++step, at.advance()) {
-      pipeline.wait_until_full(at);
-      float products[kParts][kCount];
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        const uint32_t offset = pipeline.weight_offset(at) + part * kWgmmaRows * weights.row_offset;
-        start_block_product(products[part], weights.advanced(offset),
-                            tokens.advanced(pipeline.token_offset(at)));
-      }
-      float2 token_scales[kVectors];
-      float weight_scales[2 * kParts];
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        token_scales[v] =
-            *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][v * 8 + lane_token]);
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i) {
-        weight_scales[i] =
-            pipeline.weight_scales[at.stage][Config::kScaleSpan == 1 ? channel_of(i) : i / 2];
-      }
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) wgmma_wait_group<0>(products[part]);
-      pipeline.release(args, at.stage);
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          const float token_scale = i % 2 == 0 ? token_scales[i / 4].x : token_scales[i / 4].y;
-          sums[part][i] += products[part][i] * (token_scale * weight_scales[2 * part + i / 2 % 2]);
-        }
-      }
-    }
+    overlap_steps<Product>(work.steps.end - work.steps.begin, at, start, finish,
+                           [&] { clear(sums); });
 
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -103,20 +146,10 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
         sums[part][i] = sums[part][i] * channel_scales[own] + (work.rank == 0 ? biases[own] : 0.0F);
       }
     }
-    const auto store = [&](int from_warp, int vector, float4 values) {
-      store_transposed(
-          args, origin.token + vector % kVectors * 8 + lane_token,
-          origin.channel + vector / kVectors * kWgmmaRows + from_warp * 16 + lane_channel, values);
-    };
-    if (args.slices > 1) {
-      reduce_slices(pipeline, args.slices, work.rank, warp, sums, store);
-      return;
-    }
-#pragma unroll
-    for (int vector = 0; vector < kParts * kVectors; ++vector) {
-      const float* four = &sums[vector / kVectors][vector % kVectors * 4];
-      store(warp, vector, {four[0], four[1], four[2], four[3]});
-    }
+    if (args.slices > 1) inbox.exchange(warp, sums);
+    with_format(args.out.format, [&](auto format) {
+      store_tile<decltype(format)::value>(args, inbox, origin, warp, sums);
+    });
   }
 }
 
@@ -126,8 +159,10 @@ __global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::
   auto& pipeline = Pipeline<Config>::start(args);
   const int warp = warp_index();
   if (warp < kGroupWarps) {
+    setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
     pipeline.load(args, warp);
   } else {
+    setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
     multiply_decode(args, pipeline, warp - kGroupWarps);
   }
 }

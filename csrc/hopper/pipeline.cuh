@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "core/hopper_plan.h"
 #include "core/layout.h"
 #include "core/split_k.h"
 #include "hopper/ptx.cuh"
@@ -89,6 +90,39 @@ struct Cursor {
   }
 };
 
+// How many later products may still be under way when one is finished.
+template <int kCount>
+using Pending = std::integral_constant<int, kCount>;
+
+// Runs `steps` K blocks with two products, so that each is started before the last is finished.
+// `meanwhile` runs while the first is under way.
+template <typename Product, typename Position, typename Start, typename Finish, typename Meanwhile>
+__device__ void overlap_steps(int steps, Position& at, Start start, Finish finish,
+                              Meanwhile meanwhile) {
+  Product even;
+  Product odd;
+  const auto hand_over = [&](Product& older, Product& newer) {
+    const Position older_at = at;
+    at.advance();
+    start(newer, at);
+    finish(older, older_at, Pending<1>{});
+  };
+  start(even, at);
+  meanwhile();
+#pragma unroll 1
+  for (; steps > 2; steps -= 2) {
+    hand_over(even, odd);
+    hand_over(odd, even);
+  }
+  if (steps == 2) {
+    hand_over(even, odd);
+    finish(odd, at, Pending<0>{});
+  } else {
+    finish(even, at, Pending<0>{});
+  }
+  at.advance();
+}
+
 // A scale warp covers at most this many rows.
 inline constexpr int kScaleRows = 64;
 
@@ -99,17 +133,18 @@ struct Pipeline {
   static constexpr int kMathWarps = Config::kMathGroups * kGroupWarps;
   static constexpr int kThreads = (Config::kMathGroups + 1) * kGroupThreads;
   static constexpr int kBlocksPerSm = Config::kMathGroups == 1 ? 2 : 1;
-  static constexpr int kLoadRegisters = kBlocksPerSm == 2 ? 64 : 56;
-  static constexpr int kMathRegisters = kBlocksPerSm == 2 ? 192 : 224;
+  static constexpr int kLoadRegisters = 40;
+  static constexpr int kMathRegisters = kBlocksPerSm == 2 ? 216 : 232;
 
-  static constexpr int kWeightScales = greater(4, kChannels / Config::kScaleSpan);
+  static constexpr int kWeightScales = greater(8, kChannels / Config::kScaleSpan);
   static constexpr int kTokenScaleWarps = ceil_div(kTokens, kScaleRows);
   static constexpr int kTileBytes = (kTokens + kChannels) * kBlockK;
-  static constexpr int kStageBytes = kTileBytes + (kTokens + kWeightScales) * 4 + 16;
+  static constexpr int kStageBytes = kTileBytes + (kTokens + kWeightScales) * 4 + 24;
   // An SM has 228 KB, of which the system takes 1 KB for each block.
   static constexpr int kBudget = (228 / kBlocksPerSm - 1) * 1024 - Config::kEpilogueBytes - 8;
   static constexpr int kStages = kBudget / kStageBytes;
   static_assert(kStages >= 4 && kWeightScales <= kScaleRows && kTokenScaleWarps <= 2);
+  static constexpr int kOpeningStages = lesser(kStages - 1, ceil_div(56 * 1024, kTileBytes));
   using Position = Cursor<kStages>;
 
   uint8_t tokens[kStages][kTokens * kBlockK];
@@ -117,6 +152,7 @@ struct Pipeline {
   uint8_t epilogue[Config::kEpilogueBytes];
   float token_scales[kStages][kTokens];
   float weight_scales[kStages][kWeightScales];
+  Origin origins[kStages];  // spares the math warps the divisions
   uint64_t full[kStages];
   uint64_t empty[kStages];
   uint64_t inbox_full;
@@ -128,7 +164,7 @@ struct Pipeline {
     if (threadIdx.x < kStages) {
       ptx::mbarrier_init(&pipeline.full[threadIdx.x], 2 + kTokenScaleWarps);
       ptx::mbarrier_init(&pipeline.empty[threadIdx.x], kMathWarps * (args.paired ? 2 : 1));
-      if (threadIdx.x == 0) ptx::mbarrier_init(&pipeline.inbox_full, 1);
+      if (threadIdx.x == 0) ptx::mbarrier_init(&pipeline.inbox_full, kMathWarps);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (threadIdx.x == kWarpSize) {
       prefetch_tensormap(args.weights);
@@ -164,14 +200,16 @@ struct Pipeline {
     return at.stage * (sizeof(weights[0]) >> 4);
   }
 
-  // Both blocks of a pair write into each other's stages, so both must hear.
-  __device__ void release(const Arguments& args, int stage) {
+  // Where this lane reports that the first stage has been read, or 0. Both blocks of a pair write
+  // into each other's stages, so two lanes report, one to each.
+  __device__ uint32_t release_address(const Arguments& args, const Work& work) const {
+    const bool reports = lane_index() < (args.paired ? 2 : 1);
+    return pinned(reports ? mapa(empty, work.rank ^ lane_index()) : 0);
+  }
+
+  __device__ static void release(uint32_t address, Position at) {
     __syncwarp();
-    if (Config::kMathGroups == 2 && args.paired) {
-      if (lane_index() < 2) mbarrier_arrive_cluster(mapa(&empty[stage], lane_index()));
-    } else if (lane_index() == 0) {
-      ptx::mbarrier_arrive(&empty[stage]);
-    }
+    mbarrier_arrive_cluster(address + at.stage * sizeof(empty[0]), address);
   }
 
   // ---- The loading warpgroup's side ----
@@ -240,8 +278,13 @@ struct Pipeline {
     for (int tile = work.first; tile < work.end; tile += work.stride) {
       const bool last_tile = tile + work.stride >= work.end;
       for (int step = work.steps.begin; step < work.steps.end; ++step, at.advance()) {
+        // The first stage, and its scales above all, must not queue behind a whole ring of loads.
+        if (tile == work.first && step == work.steps.begin + kOpeningStages) {
+          mbarrier_wait(full, 0);
+        }
         wait_until_empty(at);
         uint64_t* const barrier = &full[at.stage];
+        origins[at.stage] = origin;
         mbarrier_arrive_expect_tx(barrier, kTileBytes);
         const int3 box = weight_box(args, origin.channel, step, half);
         if (args.paired) {
@@ -266,39 +309,53 @@ struct Pipeline {
     }
   }
 
-  // Fetches eight K blocks at a time, one to a lane, with a quarter of the rows in each eight
-  // lanes. That reads whole sectors of row-major scales and pays the latency once in eight stages.
+  // Fetches four K blocks at a time, one to a lane, with an eighth of the rows in each four lanes.
+  // That reads row-major scales in runs. The next four are on their way while these are handed out.
   template <int kRows, typename RowOf>
   __device__ void load_scales(const Arguments& args, const Work& work, const BlockValues& values,
                               float* first_stage, int stage_stride, RowOf row_of) {
-    constexpr int kSteps = 8;
+    constexpr int kSteps = 4;
     constexpr int kShare = kRows / (kWarpSize / kSteps);
     struct alignas(lesser(kShare * 4, 16)) Share {
       float scales[kShare];
     };
     const int first = lane_index() / kSteps * kShare;
     const int turn = lane_index() % kSteps;
-    cudaGridDependencySynchronize();
-
     Position at;
-    for (int tile = work.first; tile < work.end; tile += work.stride) {
-      const Origin origin = origin_of<Config>(args, tile);
-      for (int step = work.steps.begin; step < work.steps.end; step += kSteps) {
-        const int k = min(step + turn, work.steps.end - 1) * kBlockK;
-        Share share;
-        gather(share.scales, values, 1.0F,
-               [&](int i) { return values.index(row_of(origin, first + i), k); });
-#pragma unroll 1
-        for (int i = 0; i < min(kSteps, work.steps.end - step); ++i, at.advance()) {
-          wait_until_empty(at);
-          if (i == turn) {
-            *reinterpret_cast<Share*>(first_stage + at.stage * stage_stride + first) = share;
-          }
-          __syncwarp();
-          if (lane_index() == 0) ptx::mbarrier_arrive(&full[at.stage]);
-        }
+    const auto hand_out = [&](const Share& share, int whose_turn) {
+      wait_until_empty(at);
+      if (whose_turn == turn) {
+        *reinterpret_cast<Share*>(first_stage + at.stage * stage_stride + first) = share;
       }
-    }
+      __syncwarp();
+      if (lane_index() == 0) ptx::mbarrier_arrive(&full[at.stage]);
+      at.advance();
+    };
+
+    int tile = work.first;
+    int step = work.steps.begin;
+    Origin origin = origin_of<Config>(args, tile);
+    Share next = {};
+    int coming = 0;
+    do {
+      const Share current = next;
+      const int held = coming;
+      if (held > 0) hand_out(current, 0);
+      if (step >= work.steps.end && (tile += work.stride) < work.end) {
+        step = work.steps.begin;
+        origin = origin_of<Config>(args, tile);
+      }
+      coming = min(kSteps, work.steps.end - step);
+      if (coming > 0) {
+        const int k = min(step + turn, work.steps.end - 1) * kBlockK;
+        cudaGridDependencySynchronize();  // as late as can be; free from the second time on
+        gather(next.scales, values, 1.0F,
+               [&](int i) { return index_in(values, row_of(origin, first + i), k); });
+        step += kSteps;
+      }
+#pragma unroll 1
+      for (int i = 1; i < held; ++i) hand_out(current, i);
+    } while (coming > 0);
   }
 };
 

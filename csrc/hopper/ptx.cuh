@@ -25,11 +25,20 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-// The shuffle tells the compiler that the value is uniform, which keeps descriptors out of the
-// vector registers.
-__device__ inline int warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+// The shuffle tells the compiler that the value is the same in all lanes, and stops it from
+// computing the value anew in every turn of a loop.
+template <typename T>
+__device__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
 }
+
+// The same, for a value that differs between lanes.
+template <typename T>
+__device__ T pinned(T value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
+__device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 // True in the same single lane every time.
 __device__ inline bool elect_sync() {
@@ -47,6 +56,14 @@ __device__ void setmaxnreg_inc() {
 template <int kRegisters>
 __device__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+__device__ inline void bar_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void bar_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // The address of `local` in another block of the cluster.
@@ -69,15 +86,19 @@ __device__ inline void mbarrier_arrive_expect_tx(uint64_t* barrier, uint32_t byt
 }
 
 // Publishes no writes, and so needs none of the cluster-wide fence that cuda::ptx would add.
-__device__ inline void mbarrier_arrive_cluster(uint32_t remote_barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_barrier) : "memory");
+__device__ inline void mbarrier_arrive_cluster(uint32_t remote_barrier, uint32_t if_nonzero) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+          "r"(remote_barrier),
+      "r"(if_nonzero)
+      : "memory");
 }
 
-__device__ inline void st_async(uint32_t remote, const float* four, uint32_t remote_barrier) {
+__device__ inline void st_async(uint32_t remote, float4 values, uint32_t remote_barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(remote),
-      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(remote_barrier)
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(remote_barrier)
       : "memory");
 }
 

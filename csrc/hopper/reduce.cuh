@@ -1,70 +1,104 @@
 // Split-K inside a cluster: no workspace, no counters, and a fixed order of addition.
 //
-// A unit is four accumulators from each lane of a warp. Units are dealt to the blocks in turn.
-// Every block sends each unit to its owner's inbox, and the owner adds them up in the order of the
-// slices.
+// Four lanes hold a pair of accumulator rows, eight apart. Pairs are dealt to the cluster's blocks
+// in runs. Every block sends each pair to its owner, which adds them in the order of the slices.
 #pragma once
 
 #include "hopper/pipeline.cuh"
 
 namespace torch_ck::hopper {
 
-inline constexpr int kUnitBytes = kWarpSize * sizeof(float4);
+inline constexpr int kWarpPairs = 8;
 
-// Rounding the units up to a multiple of the slices adds at most seven.
-__host__ __device__ constexpr int inbox_bytes(int tokens, int channels) {
-  return tokens * channels * 4 + 7 * kUnitBytes;
+// `vectors` counts a thread's accumulators in fours. Rounding the runs up adds at most ten pairs.
+constexpr int inbox_bytes(int warps, int vectors) {
+  return (warps * kWarpPairs + 10) * 4 * vectors * static_cast<int>(sizeof(float4));
 }
 
-// All math warps call this. `store(warp, vector, values)` receives the total of that warp's
-// accumulators 4 * vector to 4 * vector + 3.
-template <typename Config, int kParts, int kCount, typename Store>
-__device__ void reduce_slices(Pipeline<Config>& pipeline, int slices, int rank, int warp,
-                              const float (&sums)[kParts][kCount], Store store) {
-  constexpr int kWarps = Pipeline<Config>::kMathWarps;
-  constexpr int kVectors = kParts * kCount / 4;
-  constexpr int kBytes = inbox_bytes(Config::kTokens, Config::kChannels);
-  constexpr bool kBorrowsStages = kBytes > Config::kEpilogueBytes;
-  static_assert(kBytes <= sizeof(pipeline.tokens) + sizeof(pipeline.weights));
-  auto* inbox = reinterpret_cast<float4*>(kBorrowsStages ? pipeline.tokens[0] : pipeline.epilogue);
-  inbox += lane_index();
+template <typename Config>
+class Inbox {
+  static constexpr int kWarps = Pipeline<Config>::kMathWarps;
+  static constexpr int kPairs = kWarps * kWarpPairs;
 
-  // Exact for the few hundred units of a tile, and cheaper than a division for each.
-  const int reciprocal = 0x10000 / slices + 1;
-  const auto over_slices = [&](int value) { return value * reciprocal >> 16; };
-  const int owned = over_slices(kVectors * kWarps - rank + slices - 1);
-  if (warp == 0 && lane_index() == 0) {
-    mbarrier_arrive_expect_tx(&pipeline.inbox_full, owned * slices * kUnitBytes);
-  }
-  if constexpr (kBorrowsStages) {
-    // Loading warps have exited or soon will, which counts as arriving.
-    ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    ptx::barrier_cluster_wait();
+ public:
+  static constexpr int kVectors = Config::kTokens * Config::kChannels / (kWarps * kWarpSize * 4);
+  static constexpr int kBytes = inbox_bytes(kWarps, kVectors);
+
+  __device__ Inbox(Pipeline<Config>& pipeline, int slices, int rank)
+      : pipeline_(pipeline), slices_(slices), rank_(rank), run_(2 * ceil_div(kPairs / 2, slices)) {}
+
+  [[nodiscard]] __device__ int owned_pairs() const { return min(run_, kPairs - rank_ * run_); }
+
+  // The first row of an owned pair, counted across the block's math warps.
+  [[nodiscard]] __device__ int row_of(int owned_pair) const {
+    const int pair = rank_ * run_ + owned_pair;
+    return pair / kWarpPairs * 16 + pair % kWarpPairs;
   }
 
+  // All math warps call this. It returns once every slice of the owned pairs is here.
+  template <int kParts, int kCount>
+  __device__ void exchange(int warp, const float (&sums)[kParts][kCount]) {
+    const int pair = warp * kWarpPairs + lane_index() / 4;
+    const int owner = pair / run_;
+    const auto slot_of = [&](int vector) {
+      return slot(rank_, vector, pair - owner * run_, lane_index() % 4);
+    };
+    if constexpr (kBorrowsStages) {
+      // The loading warps have exited or soon will, which counts as arriving.
+      ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      ptx::barrier_cluster_wait();
+    }
+    const uint32_t remote_barrier = mapa(&pipeline_.inbox_full, owner);
 #pragma unroll
-  for (int vector = 0; vector < kVectors; ++vector) {
-    const int unit = vector * kWarps + warp;
-    const int first_slot = over_slices(unit) * slices;
-    const int owner = unit - first_slot;
-    st_async(mapa(inbox + (first_slot + rank) * kWarpSize, owner),
-             &sums[vector * 4 / kCount][vector * 4 % kCount], mapa(&pipeline.inbox_full, owner));
-  }
-
-  mbarrier_wait(&pipeline.inbox_full, 0);
-#pragma unroll 2
-  for (int first_slot = warp * slices; first_slot < owned * slices; first_slot += kWarps * slices) {
-    float4 total = inbox[first_slot * kWarpSize];
-#pragma unroll
-    for (int slice = 1; slice < 8; ++slice) {
-      if (slice < slices) {
-        const float4 part = inbox[(first_slot + slice) * kWarpSize];
-        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const float4 values = vector_of(sums, vector);
+      if (owner == rank_) {
+        *slot_of(vector) = values;
+      } else {
+        st_async(mapa(slot_of(vector), owner), values, remote_barrier);
       }
     }
-    const int unit = first_slot + rank;
-    store(unit % kWarps, unit / kWarps, total);
+    __syncwarp();
+    const int incoming = max(owned_pairs(), 0) * (slices_ - 1) * kVectors * 4 * sizeof(float4);
+    if (lane_index() == 0)
+      mbarrier_arrive_expect_tx(&pipeline_.inbox_full, warp == 0 ? incoming : 0);
+    mbarrier_wait(&pipeline_.inbox_full, 0);
   }
-}
+
+  // The totals of the vectors that lanes `first_lane` and on held for an owned pair.
+  template <int kLanes>
+  __device__ void add_up(float4 (&totals)[kLanes], int vector, int owned_pair,
+                         int first_lane) const {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) totals[i] = *slot(0, vector, owned_pair, first_lane + i);
+#pragma unroll
+    for (int slice = 1; slice < kMaxClusterSize; ++slice) {
+      if (slice >= slices_) continue;
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        const float4 part = *slot(slice, vector, owned_pair, first_lane + i);
+        totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z,
+                     totals[i].w + part.w};
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kBorrowsStages = kBytes > Config::kEpilogueBytes;
+  static_assert(kBytes <= Pipeline<Config>::kStages * Pipeline<Config>::kTileBytes);
+
+  // The XOR spreads a read of eight vectors of one pair over all banks.
+  __device__ float4* slot(int slice, int vector, int owned_pair, int lane) const {
+    auto* slots =
+        reinterpret_cast<float4*>(kBorrowsStages ? pipeline_.tokens[0] : pipeline_.epilogue);
+    return slots + (slice * kVectors + vector) * run_ * 4 +
+           ((owned_pair * 4 + lane) ^ (vector & 7));
+  }
+
+  Pipeline<Config>& pipeline_;
+  int slices_;
+  int rank_;
+  int run_;  // even, for the XOR
+};
 
 }  // namespace torch_ck::hopper

@@ -5,10 +5,17 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/layout.h"
 
 namespace torch_ck::hopper {
+
+// BlockValues::index() in 32 bits, which the planner has checked to be enough.
+__device__ inline uint32_t index_in(const BlockValues& values, uint32_t row, uint32_t k = 0) {
+  return (row >> values.row_shift) * static_cast<uint32_t>(values.row_stride) +
+         (k >> values.k_shift) * static_cast<uint32_t>(values.k_stride);
+}
 
 // Loads every value before it decodes any, so that the loads overlap.
 template <int kCount, typename IndexOf>
@@ -25,7 +32,7 @@ __device__ void gather(float (&result)[kCount], const BlockValues& values, float
     const bool wide = bits_of(values.format) == 16;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int64_t index = index_of(i);
+      const uint32_t index = index_of(i);
       result[i] = __uint_as_float(wide ? static_cast<const uint16_t*>(values.data)[index]
                                        : static_cast<const uint8_t*>(values.data)[index]);
     }
@@ -46,12 +53,26 @@ __device__ inline uint32_t pack_pair(Format format, float first, float second) {
                                      : bit_cast<uint32_t>(__floats2half2_rn(first, second));
 }
 
-__device__ inline void store_one(const Output& out, int64_t index, float value) {
-  if (out.format == Format::kFloat32) {
-    static_cast<float*>(out.data)[index] = value;
+// Assigning a float to any of these rounds to nearest even.
+template <Format kFormat>
+using Element =
+    std::conditional_t<kFormat == Format::kFloat32, float,
+                       std::conditional_t<kFormat == Format::kFloat16, __half, __nv_bfloat16>>;
+
+template <Format kFormat>
+__device__ Element<kFormat>* element_at(const Output& out, int row, int column) {
+  return static_cast<Element<kFormat>*>(out.data) + row * out.row_stride + column;
+}
+
+// Calls `visit` with an output format as a compile-time constant.
+template <typename Visit>
+__device__ void with_format(Format format, Visit visit) {
+  if (format == Format::kBFloat16) {
+    visit(std::integral_constant<Format, Format::kBFloat16>{});
+  } else if (format == Format::kFloat16) {
+    visit(std::integral_constant<Format, Format::kFloat16>{});
   } else {
-    static_cast<uint16_t*>(out.data)[index] =
-        static_cast<uint16_t>(pack_pair(out.format, value, 0));
+    visit(std::integral_constant<Format, Format::kFloat32>{});
   }
 }
 

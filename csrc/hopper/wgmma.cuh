@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/base.h"
+#include "hopper/ptx.cuh"
 
 namespace torch_ck::hopper {
 
@@ -22,7 +23,7 @@ struct OperandLayout {
   }
 
   [[nodiscard]] __device__ OperandLayout placed_at(uint32_t shared_address) const {
-    return advanced((shared_address & 0x3FFFF) >> 4);
+    return {uniform(low + ((shared_address & 0x3FFFF) >> 4)), high, row_offset, k_offset};
   }
 
   [[nodiscard]] __device__ uint64_t descriptor(int wgmma) const {
@@ -46,12 +47,14 @@ __device__ inline void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// The empty statements keep the compiler from reading `result` before the wait.
-template <int kPending, int kCount>
-__device__ void wgmma_wait_group(float (&result)[kCount]) {
+// The empty statements keep the compiler from reading `results` before the wait.
+template <int kPending, int kParts, int kCount>
+__device__ void wgmma_wait_group(float (&results)[kParts][kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 #pragma unroll
-  for (float& value : result) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kParts * kCount; ++i) {
+    asm volatile("" : "+f"(results[i / kCount][i % kCount])::"memory");
+  }
 }
 
 // The descriptors are operands 0 and 1, so that each list of accumulators extends the one before.
@@ -60,14 +63,14 @@ __device__ void wgmma_wait_group(float (&result)[kCount]) {
 #define CK_NAMES_16 CK_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define CK_NAMES_32 \
   CK_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define CK_NAMES_64                                                                      \
-  CK_NAMES_32                                                                            \
-      ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-      ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define CK_NAMES_96                                                                      \
-  CK_NAMES_64                                                                            \
-      ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
-      ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define CK_NAMES_64                                                                  \
+  CK_NAMES_32                                                                        \
+  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define CK_NAMES_96                                                                  \
+  CK_NAMES_64                                                                        \
+  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
+  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
 #define CK_VALUES_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define CK_VALUES_8(i) CK_VALUES_4(i), CK_VALUES_4((i) + 4)
 #define CK_VALUES_16(i) CK_VALUES_8(i), CK_VALUES_8((i) + 8)
@@ -94,14 +97,23 @@ CK_WGMMA(192, 96)
 // Starts the product of one K block of 128. Tensor cores truncate as they add, so a longer run
 // would break the error bound: callers add each block's product to their sums in fp32.
 template <int kCount>
-__device__ void start_block_product(float (&product)[kCount], OperandLayout left,
-                                    OperandLayout right) {
-  wgmma_fence();
+__device__ void block_product(float (&product)[kCount], OperandLayout left, OperandLayout right) {
 #pragma unroll
   for (int i = 0; i < 128 / kWgmmaDepth; ++i) {
     wgmma_e4m3(product, left.descriptor(i), right.descriptor(i), i);
   }
-  wgmma_commit_group();
+}
+
+template <int kParts, int kCount>
+__device__ float4 vector_of(const float (&sums)[kParts][kCount], int vector) {
+  const float* four = &sums[vector * 4 / kCount][vector * 4 % kCount];
+  return {four[0], four[1], four[2], four[3]};
+}
+
+template <int kParts, int kCount>
+__device__ void clear(float (&sums)[kParts][kCount]) {
+#pragma unroll
+  for (int i = 0; i < kParts * kCount; ++i) sums[i / kCount][i % kCount] = 0;
 }
 
 }  // namespace torch_ck::hopper
