@@ -12,3 +12,7 @@ foreach(backend hip cuda)
                                                          ${PROJECT_BINARY_DIR})
   endif()
 endforeach()
+# CMake takes the runtime's folder for a system one, and would leave it out.
+if(TARGET selftest_hip)
+  target_link_options(selftest_hip PRIVATE LINKER:-rpath,${TORCH_CK_ROCM_ROOT}/lib)
+endif()
