@@ -7,6 +7,7 @@ cd "$root"
 cache=${TORCH_CK_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/torch_ck_ci}
 newest=$cache/torch-newest
 oldest=$cache/torch-2.10
+# Logs go here, and builds beside it in $work-NAME: at the depth of setup.py's, so that ccache hits.
 work=$root/build/ci
 
 export PATH=$newest/bin:$PATH:/usr/local/cuda/bin
