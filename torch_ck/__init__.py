@@ -6,19 +6,30 @@ from torch_ck import _library  # noqa: F401 (first, so that an old PyTorch gets 
 from torch_ck import layouts
 from torch_ck._dequantize import dequantize
 from torch_ck._linear import QuantLinear
+from torch_ck._loading import from_pretrained
+from torch_ck._merge import merge_projections
 from torch_ck._model import quantize_model
 from torch_ck._ops import quant_gemm, quantize
+from torch_ck._parallel import ColumnParallelLinear, RowParallelLinear
 from torch_ck._preshuffle import preshuffle, unshuffle
+from torch_ck._regroup import merge_linears
+from torch_ck._saving import save_pretrained
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ColumnParallelLinear",
     "QuantLinear",
+    "RowParallelLinear",
     "dequantize",
+    "from_pretrained",
     "layouts",
+    "merge_linears",
+    "merge_projections",
     "preshuffle",
     "quant_gemm",
     "quantize",
     "quantize_model",
+    "save_pretrained",
     "unshuffle",
 ]

@@ -3,17 +3,15 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 import torch_ck
 from torch_ck import _library
+from torch_ck._model import DEFAULT_SKIP
+from torch_ck._saving import DEFAULT_SHARD_SIZE, require_transformers
 from torch_ck._schemes import SCHEMES
-
-
-def _default_device() -> str:
-    return "cuda" if len(_library.LOADED_BACKENDS) > 1 and torch.cuda.is_available() else "cpu"
 
 
 def _describe_gpu(index: int) -> str:
@@ -44,12 +42,29 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
+    require_transformers()
     from torch_ck._demo import run_demo
 
-    device = torch.device(arguments.device or _default_device())
+    device = torch.device(arguments.device or _library.default_device())
     if device.type == "cpu" and torch.cuda.is_available() and not arguments.device:
         print("Running on the CPU: this build has no backend for the GPU. See `torch-ck info`.")
     run_demo(arguments.model, arguments.scheme, device, arguments.prompt, arguments.tokens)
+
+
+def _quantize(arguments: argparse.Namespace) -> None:
+    require_transformers()
+    from torch_ck._checkpoint.files import COMPANIONS, locate
+    from torch_ck._checkpoint.save import require_no_checkpoint, save
+
+    require_no_checkpoint(arguments.out)
+    source = locate(arguments.model)
+    # Every device gives the same bytes, and the CPU has room for larger models.
+    device = arguments.device or "cpu"
+    model = torch_ck.from_pretrained(source, device, scheme=arguments.scheme, skip=arguments.skip)
+    extras = {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}
+    save(model, arguments.out, DEFAULT_SHARD_SIZE, extras)
+    size = sum(path.stat().st_size for path in arguments.out.glob("*.safetensors"))
+    print(f"Wrote {arguments.out}: {arguments.scheme}, {size / 1e6:.0f} MB")
 
 
 def _positive(text: str) -> int:
@@ -70,7 +85,6 @@ def _parser() -> argparse.ArgumentParser:
     options.add_argument(
         "--scheme", choices=SCHEMES, default="fp8-block", help="default: %(default)s"
     )
-    options.add_argument("--device", help="default: the GPU if the build covers it, else the CPU")
 
     demo = commands.add_parser("demo", parents=[options], help="quantize a model and generate text")
     demo.add_argument(
@@ -78,19 +92,29 @@ def _parser() -> argparse.ArgumentParser:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a Hugging Face id or a folder (default: %(default)s)",
     )
+    demo.add_argument("--device", help="default: the GPU if the build covers it, else the CPU")
     demo.add_argument("--prompt", default="Why is the sky blue?")
     demo.add_argument("--tokens", type=_positive, default=48, help="the most tokens to generate")
     demo.set_defaults(run=_demo)
+
+    quantize = commands.add_parser(
+        "quantize", parents=[options], help="write a quantized checkpoint"
+    )
+    quantize.add_argument("model", metavar="MODEL", help="a Hugging Face id or a folder")
+    quantize.add_argument("out", metavar="OUT", type=Path, help="a folder without a checkpoint")
+    quantize.add_argument("--device", help="default: cpu")
+    quantize.add_argument(
+        "--skip", nargs="*", default=DEFAULT_SKIP, help="layers to leave alone (default: lm_head)"
+    )
+    quantize.set_defaults(run=_quantize)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
-    if arguments.run is not _info and find_spec("transformers") is None:
-        sys.exit("torch-ck: this command needs Transformers. Install torch_ck's `models` extra.")
     try:
         arguments.run(arguments)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"torch-ck: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

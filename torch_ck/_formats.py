@@ -7,6 +7,7 @@ from torch import Tensor
 
 PackedFormat = Literal["int4", "fp4"]
 
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 INT4_DEFAULT_ZERO = 8
 

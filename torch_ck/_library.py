@@ -50,6 +50,11 @@ def _load() -> list[str]:
 LOADED_BACKENDS = _load()
 
 
+def default_device() -> torch.device:
+    has_gpu = len(LOADED_BACKENDS) > 1 and torch.cuda.is_available()
+    return torch.device("cuda" if has_gpu else "cpu")
+
+
 def built_backends() -> list[str]:
     return [backend for backend in ("cpu", "cuda", "hip") if _path_of(backend).exists()]
 

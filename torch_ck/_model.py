@@ -8,7 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_ck._linear import QuantLinear, quantize_layer
+from torch_ck._linear import quantize_layer
+from torch_ck._saving import save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,7 +61,8 @@ def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> list[str]
     ]
 
 
-def _check_layer(name: str, weight: Tensor, needs_even_k: bool) -> None:
+def check_layer(name: str, weight: Tensor, scheme: str, activations: Activations | None) -> None:
+    needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
     elif needs_even_k and weight.shape[1] % 2:
@@ -100,14 +102,14 @@ def quantize_model(
     Returns:
         `model`.
     """
-    needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
+    scheme_named(scheme)
     check_activations(activations)
     if is_linear(model):
         raise ValueError("a layer cannot replace itself; use QuantLinear.from_linear")
     names = layers_to_quantize(model, skip)
     # Checked first, so that a refusal leaves the model whole.
     for name in names:
-        _check_layer(name, weight_of(model.get_submodule(name)), needs_even_k)
+        check_layer(name, weight_of(model.get_submodule(name)), scheme, activations)
     if experts := stacked_experts(model):
         warnings.warn(f"stacked experts, such as {experts[0]}, stay unquantized", stacklevel=2)
 
@@ -118,8 +120,9 @@ def quantize_model(
     for shared in with_progress(list(places.values()), "Quantizing", progress):
         linear = model.get_submodule(shared[0])
         bias = getattr(linear, "bias", None)
-        layer: QuantLinear = quantize_layer(weight_of(linear), bias, scheme, activations)
+        layer = quantize_layer(weight_of(linear), bias, scheme, activations)
         for name in shared:
             model.set_submodule(name, layer.train(linear.training))
     _leave_fused_paths(model)
+    save_in_standard_format(model)
     return model

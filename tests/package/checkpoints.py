@@ -1,0 +1,204 @@
+"""Writes checkpoints for the formats whose own tools do not install everywhere.
+
+Nibbles are packed by integer arithmetic, straight from each format's description. Every writer
+returns a layer's stored tensors and the weight that they stand for.
+"""
+
+import copy
+import json
+
+import torch
+from emulation import FP4_VALUES, EmulatedLinear
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+def words(codes, order=range(8)):
+    """Packs the last axis. Nibble i of a word holds element order[i]."""
+    eights = codes.long().unflatten(-1, (-1, 8)) & 0xF
+    return sum(eights[..., element] << 4 * i for i, element in enumerate(order)).to(torch.int32)
+
+
+def spread(grid, block, n, k):
+    rows, columns = (torch.arange(size) // step for size, step in zip((n, k), block, strict=True))
+    return grid.double()[rows][:, columns]
+
+
+def random_scales(rows, columns, size, dtype=torch.float32):
+    return (size * (0.5 + torch.rand(rows, columns))).to(dtype)
+
+
+def fp8(block=None, name="weight_scale", dtype=torch.float32, shape=None, static=None):
+    def write(n, k):
+        gn, gk = (size if b == -1 else b for b, size in zip(block or (-1, -1), (n, k), strict=True))
+        weight = (50 * torch.randn(n, k)).to(torch.float8_e4m3fn)
+        scale = values = random_scales(-(-n // gn), -(-k // gk), 1e-3, torch.float16).to(dtype)
+        if dtype == torch.uint8:
+            scale = torch.randint(116, 119, scale.shape, dtype=dtype)
+            values = 2.0 ** (scale.double() - 127)
+        tensors = {"weight": weight, name: scale if shape is None else scale.reshape(shape)}
+        tensors |= {static: torch.tensor(2.0**-5)} if static else {}
+        return tensors, weight.double() * spread(values, (gn, gk), n, k)
+
+    return write
+
+
+def mxfp4(n, k):
+    codes, scale = torch.randint(16, (n, k)), torch.randint(119, 123, (n, k // 32))
+    values = FP4_VALUES[codes % 8] * (1 - codes // 8 * 2)
+    packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()
+    weight = values * spread(2.0 ** (scale - 127.0), (1, 32), n, k)
+    return {"weight": packed, "weight_scale": scale.byte()}, weight
+
+
+def int4_layer(n, k, group, symmetric, lowest_zero=0, shuffled=False):
+    group = k if group == -1 else group
+    groups = (torch.randperm(k) if shuffled else torch.arange(k)) // group
+    codes, scale = torch.randint(16, (n, k)), random_scales(n, -(-k // group), 0.008, torch.float16)
+    zero = torch.full(scale.shape, 8) if symmetric else torch.randint(lowest_zero, 16, scale.shape)
+    return codes, scale, zero, groups, (codes - zero[:, groups]) * scale.double()[:, groups]
+
+
+def gptq(group, symmetric, zero_offset, shuffled=False):
+    def write(n, k):
+        codes, scale, zero, groups, weight = int4_layer(
+            n, k, group, symmetric, zero_offset, shuffled
+        )
+        tensors = {"qweight": words(codes).T, "qzeros": words(zero.T - zero_offset)}
+        return tensors | {"scales": scale.T, "g_idx": groups.int()}, weight
+
+    return write
+
+
+def awq(n, k):
+    codes, scale, zero, _, weight = int4_layer(n, k, 64, symmetric=False)
+    tensors = {"qweight": words(codes.T, AWQ_ORDER), "qzeros": words(zero.T, AWQ_ORDER)}
+    return tensors | {"scales": scale.T}, weight
+
+
+def quark_int4(signed, order):
+    def write(n, k):
+        codes, scale, zero, _, weight = int4_layer(n, k, 32, symmetric=signed)
+        codes, zero = (words(x.T - (8 if signed else 0), order) for x in (codes, zero))
+        return {"weight": codes, "weight_zero_point": zero, "weight_scale": scale.T}, weight
+
+    return write
+
+
+def compressed_activation_order(n, k):
+    codes, scale, _, groups, weight = int4_layer(n, k, 32, symmetric=True, shuffled=True)
+    tensors = {"weight_packed": words(codes), "weight_shape": torch.tensor([n, k])}
+    return tensors | {"weight_scale": scale, "weight_g_idx": groups.int()}, weight
+
+
+def quark(weight, inputs=None, pack_method="reorder"):
+    return {
+        "quant_method": "quark",
+        "global_quant_config": {"weight": weight, "input_tensors": inputs},
+        "export": {"weight_format": "real_quantized", "pack_method": pack_method},
+        "exclude": ["lm_head"],
+    }
+
+
+def entry(dtype, qscheme, **more):
+    return {"dtype": dtype, "qscheme": qscheme, "is_dynamic": False} | more
+
+
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+MX = entry("fp4", "per_group", group_size=32, scale_format="e8m0")
+INT4_GROUPS = {"num_bits": 4, "type": "int", "group_size": 32, "actorder": "group"}
+
+# A name for the test: the settings, the writer, and how inputs are quantized.
+FORMATS = {
+    "block": (BLOCK_FP8, fp8((128, 128), "weight_scale_inv"), ("fp8", (1, 128))),
+    "block-half-scales": (
+        BLOCK_FP8,
+        fp8((128, 128), "weight_scale_inv", torch.float16),
+        ("fp8", (1, 128)),
+    ),
+    "block-ue8m0": (
+        BLOCK_FP8 | {"scale_fmt": "ue8m0", "weight_block_size": [32, 32]},
+        fp8((32, 32), "scale", torch.uint8),
+        ("fp8", (1, 32), torch.uint8),
+    ),
+    "fp8-static": (
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        fp8(shape=(), static="input_scale"),
+        ("fp8",),
+    ),
+    "gptq": (GPTQ, gptq(64, True, 1), ()),
+    "gptq-mislabelled": (GPTQ | {"group_size": -1}, gptq(-1, True, 0), ()),
+    "gptq-v2": (GPTQ | {"sym": False, "format": "gptq_v2"}, gptq(64, False, 0), ()),
+    "gptq-order": (
+        GPTQ | {"sym": False, "desc_act": True, "group_size": 128},
+        gptq(128, False, 1, shuffled=True),
+        (),
+    ),
+    "awq": ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, awq, ()),
+    "compressed-order": (
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"a": {"targets": ["re:.*_proj$"], "weights": INT4_GROUPS}},
+        },
+        compressed_activation_order,
+        (),
+    ),
+    "quark-tensor": (
+        quark(entry("fp8_e4m3", "per_tensor"), entry("fp8_e4m3", "per_tensor")),
+        fp8(shape=(), static="input_scale"),
+        ("fp8",),
+    ),
+    "quark-channel": (
+        quark(entry("fp8_e4m3", "per_channel"), entry("fp8_e4m3", "per_channel", is_dynamic=True)),
+        fp8((1, -1), shape=(-1,)),
+        ("fp8", (1, -1)),
+    ),
+    "quark-block": (
+        quark(entry("fp8_e4m3", "per_block", block_size=[128, 128])),
+        fp8((128, 128)),
+        (),
+    ),
+    "quark-mxfp4": (quark(MX, MX | {"is_dynamic": True}), mxfp4, ("fp4", (1, 32), torch.uint8)),
+    "quark-int4": (
+        quark(entry("int4", "per_group", group_size=32)),
+        quark_int4(True, AWQ_ORDER),
+        (),
+    ),
+    "quark-uint4": (
+        quark(entry("uint4", "per_group", group_size=32), pack_method="order"),
+        quark_int4(False, range(8)),
+        (),
+    ),
+}
+
+
+def write_checkpoint(folder, model, format):
+    """Saves `model` with random quantized layers. Returns its twin on the dequantized weights."""
+    settings, write, inputs = FORMATS[format]
+    model.save_pretrained(folder)
+    emulated, stored = copy.deepcopy(model), {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name.endswith("_proj"):
+            tensors, weight = write(*module.weight.shape)
+            stored |= {f"{name}.weight": None} | {f"{name}.{k}": t for k, t in tensors.items()}
+            emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
+            twin.static_scale = tensors.get("input_scale")
+    edit_tensors(folder, stored)
+    edit_config(folder, quantization_config=settings)
+    return emulated
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    path = folder / "model.safetensors"
+    tensors = load_file(path) | changes
+    tensors = {key: t.contiguous().clone() for key, t in tensors.items() if t is not None}
+    save_file(tensors, path, {"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,1 @@
+"""Reading and writing Hugging Face checkpoints. Needs the `models` extra."""

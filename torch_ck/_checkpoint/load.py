@@ -1,0 +1,215 @@
+"""Streams a checkpoint into a Transformers model that starts without weights."""
+
+import copy
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from torch_ck import _model
+from torch_ck._checkpoint.files import Checkpoint
+from torch_ck._checkpoint.layers import FLOAT_DTYPES, StoredLayer, read_layer
+from torch_ck._checkpoint.settings import Recipe, recipe_finder
+from torch_ck._linear import quantize_layer
+from torch_ck._schemes import Activations
+
+# Leftovers of older Transformers releases, and scales of a key-value cache that stays 16-bit.
+_HARMLESS_KEYS = (r"position_ids$", r"inv_freq$", r"\.(masked_)?bias$", r"\.(k|v|q|kv|prob)_scale$")
+
+
+def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
+    """A model whose parameters take no memory. Buffers are real, as files omit computed ones."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None  # keeps tied parameters one object
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return model_type._from_config(copy.deepcopy(config), dtype=dtype)
+
+
+def _model_for(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for part in (config, getattr(config, "text_config", None)):
+        if hasattr(part, "quantization_config"):
+            delattr(part, "quantization_config")
+    model_type = getattr(transformers, (config.architectures or [""])[0] or "AutoModel", None)
+    if not (isinstance(model_type, type) and issubclass(model_type, transformers.PreTrainedModel)):
+        model_type = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if model_type is None:
+        raise ValueError(
+            f"{checkpoint.folder / 'config.json'}: architectures is {config.architectures}; "
+            "expected a class of Transformers"
+        )
+    dtype = dtype or (config.dtype if config.dtype in FLOAT_DTYPES else torch.bfloat16)
+    if dtype not in FLOAT_DTYPES:
+        raise ValueError(f"dtype is {dtype}; expected bfloat16, float16 or float32")
+    model = empty_model(model_type, config, dtype)
+    if experts := _model.stacked_experts(model):
+        raise ValueError(
+            f"{checkpoint.folder}: {experts[0]} belongs to a mixture of experts, which needs a "
+            "grouped GEMM that torch_ck does not have yet"
+        )
+    return model
+
+
+def _keys_by_module(model: Any, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
+    """For each module's name, its tensors' keys in the file, which may use older names."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, WeightConverter)]
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    prefix = f"{model.base_model_prefix}."
+    keys: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in checkpoint.files:
+        renamed, conversion = rename_source_key(key, renamings, converters)
+        if conversion is not None:
+            raise checkpoint.error(key, "must be split or joined to fit the model; not supported")
+        owner, _, part = renamed.rpartition(".")
+        candidates = (owner, prefix + owner, owner.removeprefix(prefix))
+        keys[next((name for name in candidates if name in modules), owner)][part] = key
+    return dict(keys)
+
+
+class Loader:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        scheme: str | None,
+        skip: str | Iterable[str],
+        activations: Activations | None,
+    ) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.scheme, self.activations = scheme, activations
+        self.settings = checkpoint.quantization_settings()
+        if self.settings and (scheme or activations not in (None, "none")):
+            raise ValueError(
+                f"{checkpoint.folder} is already quantized, and is never requantized; expected "
+                "scheme=None, and activations=None or 'none'"
+            )
+        if not self.settings and not scheme:
+            raise ValueError(
+                f"{checkpoint.folder} is not quantized; expected a scheme, such as 'fp8-block'"
+            )
+        self.model = _model_for(checkpoint, dtype)
+        self.keys = _keys_by_module(self.model, checkpoint)
+        self.to_quantize = set(_model.layers_to_quantize(self.model, skip) if scheme else ())
+        self.unread = set(checkpoint.files)
+
+        # Files hold a tied parameter under only one of its names.
+        self.names_of: dict[int, list[str]] = defaultdict(list)
+        self.empty_state = self.model.state_dict(keep_vars=True)
+        for name, tensor in self.empty_state.items():
+            self.names_of[id(tensor)].append(name)
+        self.loaded: dict[int, Tensor] = {}
+
+    def load(self, shard: Callable[[str, nn.Module], nn.Module], progress: bool) -> Any:
+        owners = list(dict.fromkeys(name.rpartition(".")[0] for name in self.empty_state))
+        for name in _model.with_progress(owners, "Loading", progress):
+            module = self.model.get_submodule(name)
+            if _model.is_linear(module):
+                self.model.set_submodule(name, shard(name, self._linear(name, module)))
+            else:
+                self._fill(name, module)
+        ignored = [*_HARMLESS_KEYS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        if unused := sorted(k for k in self.unread if not any(re.search(p, k) for p in ignored)):
+            warnings.warn(
+                f"the model has no place for {len(unused)} stored tensors, such as {unused[0]}",
+                stacklevel=3,
+            )
+        if (
+            self.model.can_generate()
+            and (self.checkpoint.folder / "generation_config.json").exists()
+        ):
+            settings = transformers.GenerationConfig.from_pretrained(self.checkpoint.folder)
+            self.model.generation_config = settings
+        return self.model.to(self.device).eval()
+
+    def _key_of(self, name: str) -> str | None:
+        owner, _, part = name.rpartition(".")
+        return self.keys.get(owner, {}).get(part)
+
+    def _read(self, name: str) -> Tensor:
+        """An unquantized tensor of the model, still backed by the file."""
+        empty = self.empty_state[name]
+        key = next(filter(None, map(self._key_of, [name, *self.names_of[id(empty)]])), None)
+        if key is None:
+            raise self.checkpoint.error(name, "is missing")
+        self.unread.discard(key)
+        tensor = self.checkpoint.read(key)
+        if empty.is_floating_point() and tensor.dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise self.checkpoint.error(key, f"has dtype {tensor.dtype}, outside a linear layer")
+        if tensor.shape != empty.shape:
+            cause = f"has shape {list(tensor.shape)}; expected {list(empty.shape)}"
+            raise self.checkpoint.error(key, cause)
+        return tensor
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        dtype = self.empty_state[name].dtype
+        wide = list(self.model._keep_in_fp32_modules_strict or ())
+        wide += (self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+        return torch.float32 if dtype.is_floating_point and _model.matches(name, wide) else dtype
+
+    def _fill(self, owner: str, module: nn.Module) -> None:
+        for part in [*module._parameters, *module._buffers]:
+            name = f"{owner}.{part}" if owner else part
+            if (empty := self.empty_state.get(name)) is None:
+                continue
+            tied = self.loaded.get(id(empty))
+            if tied is None or self._key_of(name) in self.unread:
+                tensor = self._read(name).to(self.device, self._dtype_of(name), copy=True)
+                # A file may hold a tied pair twice, or hold two that differ after all.
+                if tied is None or not torch.equal(tied, tensor):
+                    is_parameter = isinstance(empty, nn.Parameter)
+                    tied = nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+            if len(self.names_of[id(empty)]) > 1:
+                self.loaded.setdefault(id(empty), tied)
+            setattr(module, part, tied)
+
+    def _recipe(self, name: str, stored: StoredLayer) -> Recipe:
+        try:
+            if not self.settings:
+                raise ValueError("there is no quantization_config")
+            return recipe_finder(self.settings, self.activations == "none")([name, stored.name])
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"the setting {error} is missing" if isinstance(error, KeyError) else error
+            config = self.checkpoint.folder / "config.json"
+            raise ValueError(f"{config}: cannot load {stored.name}: {cause}") from error
+
+    def _linear(self, name: str, module: nn.Module) -> nn.Module:
+        keys = self.keys.get(name)
+        stored = StoredLayer(self.checkpoint, keys, self.device) if keys else None
+        is_stored_quantized = stored is not None and stored.is_quantized
+        if is_stored_quantized or name in self.to_quantize:
+            n, k = _model.weight_of(module).shape
+            dtype = self._dtype_of(f"{name}.weight")
+            bias = None
+            if getattr(module, "bias", None) is not None:
+                bias = self._read(f"{name}.bias").to(dtype)
+            elif stored and stored.find("bias"):  # GPTQ tools add one, usually of zeros
+                bias = stored.read(["bias"], [n], FLOAT_DTYPES).to(dtype)
+                bias = bias if bias.any() else None
+            if stored and is_stored_quantized:
+                module = read_layer(stored, self._recipe(name, stored), n, k, bias)
+            else:
+                weight = self._read(f"{name}.weight").to(self.device, dtype)
+                weight = weight.T if _model.is_transposed_linear(module) else weight
+                _model.check_layer(name, weight, str(self.scheme), self.activations)
+                module = quantize_layer(weight, bias, str(self.scheme), self.activations)
+        else:
+            self._fill(name, module)
+        if stored:
+            stored.unread -= {"weight", "bias"}
+            stored.require_all_read()
+            self.unread -= set(stored.keys.values())
+        return module

@@ -1,0 +1,144 @@
+"""Cuts and joins quantized layers exactly. Scale grids are refined; nothing is requantized."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ck._formats import INT4_DEFAULT_ZERO, as_integers, block_count, decode_scale
+from torch_ck._linear import QuantLinear
+
+Block = tuple[int, int]
+
+_GRIDS = ("weight_scale", "weight_zero")
+_SMALLEST_GROUP = 16
+
+
+def refine(
+    grid: Tensor, shape: tuple[int, int], old: Block, new: Block, start: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """The grid for the window of `shape` at `start`. Each `new` block lies in one `old` one."""
+    bits = as_integers(grid)
+    for axis in (0, 1):
+        blocks = torch.arange(block_count(shape[axis], new[axis]), device=grid.device)
+        first = start[axis] + blocks * max(new[axis], 1)
+        bits = bits.index_select(axis, first * 0 if old[axis] == -1 else first // old[axis])
+    return bits.view(grid.dtype)
+
+
+def _arguments_of(layer: QuantLinear) -> dict[str, Any]:
+    """What would construct the layer again."""
+    arguments: dict[str, Any] = dict.fromkeys(layer._buffers) | layer.state_dict()
+    if layer.weight_format == "fp4":
+        arguments["weight"] = arguments["weight"].view(torch.float4_e2m1fn_x2)
+    for name in ("block_size", "activations", "input_block_size", "input_scale_dtype"):
+        arguments[name] = getattr(layer, name)
+    return arguments
+
+
+def _regrid(arguments: dict[str, Any], shape: Block, new: Block, start: Block = (0, 0)) -> None:
+    for name in _GRIDS:
+        if arguments[name] is not None:
+            arguments[name] = refine(arguments[name], shape, arguments["block_size"], new, start)
+    arguments["block_size"] = new
+
+
+def output_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
+    """The layer that computes the `index`th `width` outputs."""
+    arguments, rows = _arguments_of(layer), slice(index * width, (index + 1) * width)
+    gn, gk = layer.block_size
+    # Kernels are tuned for whole blocks and for single rows, so nothing in between is chosen.
+    block = (gn if gn == -1 or rows.start % gn == 0 else 1, gk)
+    _regrid(arguments, (width, layer.in_features), block, (rows.start, 0))
+    for name in ("weight", "bias"):
+        if arguments[name] is not None:
+            arguments[name] = arguments[name][rows]
+    return QuantLinear(**arguments).train(layer.training)
+
+
+def _group_within(group: int, width: int) -> int:
+    """The largest group size that no shard of `width` inputs cuts through."""
+    if group != -1 and math.gcd(group, width) < _SMALLEST_GROUP:
+        raise ValueError(
+            f"shards of {width} inputs cut through groups of {group}; expected a multiple of "
+            f"{_SMALLEST_GROUP}"
+        )
+    return -1 if group == -1 else math.gcd(group, width)
+
+
+def input_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
+    """The layer that adds up the `index`th `width` weight columns. The first one adds the bias."""
+    arguments, start = _arguments_of(layer), index * width
+    block = (layer.block_size[0], _group_within(layer.block_size[1], width))
+    _regrid(arguments, (layer.out_features, width), block, (0, start))
+    per_byte = layer.in_features // arguments["weight"].shape[1]
+    if width % per_byte:
+        raise ValueError(f"shards of {width} inputs cut through bytes; expected an even number")
+    arguments["weight"] = arguments["weight"][:, start // per_byte : (start + width) // per_byte]
+    if layer.activations != "none":
+        rows, group = layer.input_block_size
+        arguments["input_block_size"] = (rows, _group_within(group, width))
+    if layer.input_order is not None:
+        arguments["input_order"] = layer.input_order[start : start + width]
+    if index > 0:
+        arguments["bias"] = None
+    return QuantLinear(**arguments).train(layer.training)
+
+
+def _same(left: Any, right: Any) -> bool:
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        return torch.equal(left, right)
+    return type(left) is type(right) and left == right
+
+
+def obstacle_to_merging(layers: Sequence[QuantLinear]) -> str | None:
+    """The first attribute in which the layers differ and a merged one could not."""
+    names = ["in_features", "weight_format", "activations", "input_scale", "input_order"]
+    if layers[0].activations != "none":
+        names += ["input_block_size", "input_scale_dtype"]
+    for name in names:
+        if not all(_same(getattr(layer, name), getattr(layers[0], name)) for layer in layers):
+            return name
+    return None
+
+
+def merge_linears(layers: Sequence[QuantLinear]) -> QuantLinear:
+    """Joins layers that share an input into one whose output is theirs, side by side.
+
+    Their weight scales may differ in value and blocking, and a part may end inside a block.
+
+    Raises:
+        ValueError: If the layers differ in their weight format or in how they treat the input.
+    """
+    if not layers or not all(isinstance(layer, QuantLinear) for layer in layers):
+        raise ValueError("expected one QuantLinear or more")
+    if name := obstacle_to_merging(layers):
+        raise ValueError(f"the layers differ in {name}; expected the same")
+    gn = layers[0].block_size[0]
+    is_aligned = all(layer.out_features % gn == 0 for layer in layers[:-1])
+    if gn == -1 or not is_aligned or any(layer.block_size[0] != gn for layer in layers):
+        gn = 1
+    gk = min((layer.block_size[1] for layer in layers if layer.block_size[1] != -1), default=-1)
+
+    parts = [_arguments_of(layer) for layer in layers]
+    is_mixed = len({part["weight_scale"].dtype for part in parts}) > 1
+    bias = next((layer.bias for layer in layers if layer.bias is not None), None)
+    has_zeros = any(layer.weight_zero is not None for layer in layers)
+    for layer, part in zip(layers, parts, strict=True):
+        _regrid(part, (layer.out_features, layer.in_features), (gn, gk))
+        scale = part["weight_scale"]
+        part["weight_scale"] = decode_scale(scale) if is_mixed else scale
+        if has_zeros and part["weight_zero"] is None:
+            part["weight_zero"] = torch.full_like(scale, INT4_DEFAULT_ZERO, dtype=torch.uint8)
+        if bias is not None and part["bias"] is None:
+            part["bias"] = bias.new_zeros(layer.out_features)
+
+    merged = parts[0]
+    for name in ("weight", *_GRIDS):
+        if merged[name] is not None:
+            merged[name] = torch.cat([as_integers(p[name]) for p in parts]).view(merged[name].dtype)
+    if bias is not None:
+        merged["bias"] = torch.cat([part["bias"] for part in parts])
+    return QuantLinear(**merged).train(layers[0].training)
