@@ -116,7 +116,8 @@ class QuantLinear(nn.Module):
             "input_order": input_order,
             "bias": bias,
         }
-        for name, tensor in tensors.items():
+        # Absent ones go last, or torch.export miscounts the buffers of a root module.
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1] is None):
             if tensor is not None and name != "weight":
                 tensor = tensor.detach().to(weight.device, copy=True).contiguous()
             self.register_buffer(name, tensor)

@@ -9,7 +9,7 @@ from torch import distributed
 
 from torch_ck._library import default_device
 from torch_ck._model import DEFAULT_SKIP
-from torch_ck._parallel import keep_whole, sharder_for
+from torch_ck._parallel import sharder_for
 from torch_ck._saving import require_transformers, save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
@@ -56,7 +56,7 @@ def from_pretrained(
     checkpoint = Checkpoint(locate(folder_or_hub_id, revision))
     place = default_device() if device is None else torch.device(device)
     loader = Loader(checkpoint, place, dtype, scheme, skip, activations)
-    shard = keep_whole
+    shard = None
     if tensor_parallel is not False:
         group = None if tensor_parallel is True else tensor_parallel
         shard = sharder_for(loader.model, group)

@@ -1,5 +1,6 @@
 """Swaps a model's linear layers for quantized ones."""
 
+import ctypes
 import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -24,6 +25,12 @@ def with_progress(items: Sequence[Item], label: str, show: bool) -> Iterable[Ite
     from tqdm.auto import tqdm  # an optional dependency
 
     return tqdm(items, desc=label)
+
+
+def release_freed_memory() -> None:
+    """glibc seldom reuses the holes that aligned temporaries leave, and keeps one per layer."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -123,6 +130,7 @@ def quantize_model(
         layer = quantize_layer(weight_of(linear), bias, scheme, activations)
         for name in shared:
             model.set_submodule(name, layer.train(linear.training))
+        release_freed_memory()
     _leave_fused_paths(model)
     save_in_standard_format(model)
     return model

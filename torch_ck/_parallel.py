@@ -131,10 +131,6 @@ class RowParallelLinear(nn.Module):
         return None if scale is None else scale.squeeze(-1)
 
 
-def keep_whole(name: str, layer: nn.Module) -> nn.Module:
-    return layer
-
-
 def sharder_for(model: Any, group: Group) -> Callable[[str, nn.Module], nn.Module]:
     """Shards each layer as the Transformers model's own plan says."""
     if not distributed.is_initialized():

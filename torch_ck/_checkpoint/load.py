@@ -27,7 +27,7 @@ _HARMLESS_KEYS = (r"position_ids$", r"inv_freq$", r"\.(masked_)?bias$", r"\.(k|v
 def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
     """A model whose parameters take no memory. Buffers are real, as files omit computed ones."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return None  # keeps tied parameters one object
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -113,12 +113,14 @@ class Loader:
             self.names_of[id(tensor)].append(name)
         self.loaded: dict[int, Tensor] = {}
 
-    def load(self, shard: Callable[[str, nn.Module], nn.Module], progress: bool) -> Any:
+    def load(self, shard: Callable[[str, nn.Module], nn.Module] | None, progress: bool) -> Any:
         owners = list(dict.fromkeys(name.rpartition(".")[0] for name in self.empty_state))
         for name in _model.with_progress(owners, "Loading", progress):
             module = self.model.get_submodule(name)
             if _model.is_linear(module):
-                self.model.set_submodule(name, shard(name, self._linear(name, module)))
+                module = self._linear(name, module)
+                self.model.set_submodule(name, shard(name, module) if shard else module)
+                _model.release_freed_memory()
             else:
                 self._fill(name, module)
         ignored = [*_HARMLESS_KEYS, *(self.model._keys_to_ignore_on_load_unexpected or ())]

@@ -66,7 +66,7 @@ def _awq(settings: Settings, _: bool) -> RecipeFinder:
     _require("bits", settings.get("bits", settings.get("w_bit", 4)), 4)
     version = settings.get("version") or settings.get("format") or "gemm"
     _require("version", version.lower(), "gemm")
-    group = settings.get("group_size", settings.get("q_group_size", 128))
+    group = settings.get("group_size") or settings.get("q_group_size", 128)
     return lambda names: Recipe("awq", (1, group), has_zeros=settings.get("zero_point", True))
 
 
