@@ -120,7 +120,9 @@ CK_HOST_DEVICE constexpr bool has_fp8(Architecture architecture) {
 
 CK_HOST_DEVICE constexpr bool has_recipe(Architecture architecture, Recipe recipe) {
   const RecipeTraits traits = traits_of(recipe);
-  if (traits.scaling == Scaling::kHardware) return false;
+  if (traits.scaling == Scaling::kHardware) {
+    return architecture == Architecture::kGfx950 || architecture == Architecture::kGfx1250;
+  }
   if (traits.math == Math::kFp8 || traits.math == Math::kBf8) return has_fp8(architecture);
   // The MI200's matrix cores flush float16 subnormals.
   return traits.math != Math::kFloat16 || architecture != Architecture::kGfx90a;
@@ -156,26 +158,32 @@ struct TileShape {
   [[nodiscard]] CK_HOST_DEVICE constexpr int stage_depth() const { return waves_k * depth; }
 };
 
+// Registers set most of these: a lane holds two stages of its weights, and the fewer lanes share a
+// row, the more that is. The rest is that two blocks should share AMD's 64 KB of LDS.
 CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
-  if (kernel.recipe == Recipe::kGeneral) return {64, 1, 4, 1, 64, is_nvidia(architecture) ? 4 : 1};
-  const bool widened = bits_of(traits_of(kernel.recipe).math) == 16;
-  // The fewer lanes share a row, the more registers its depth takes.
-  const bool shallow =
-      architecture == Architecture::kGfx11 ||
-      (widened && (architecture == Architecture::kGfx12 || architecture == Architecture::kGfx1250));
-  const int depth = shallow ? 64 : 128;
   const bool nvidia = is_nvidia(architecture);
-  switch (kernel.tile) {
-    case Tile::kNarrow: return {16, 2, 1, nvidia ? 8 : 4, depth, 2};
-    case Tile::kDecode: return {16, 2, widened ? 4 : 2, widened ? 2 : 4, depth, nvidia ? 2 : 1};
-    // Two blocks must share 64 KB of LDS.
-    case Tile::kMedium: return {64, 2, 4, 1, widened && !nvidia ? 64 : depth, 2};
-    case Tile::kPrefill: break;
+  if (kernel.recipe == Recipe::kGeneral) return {64, 1, 4, 1, 64, nvidia ? 4 : 1};
+  const RecipeTraits traits = traits_of(kernel.recipe);
+  const bool gfx11 = architecture == Architecture::kGfx11;
+
+  if (bits_of(traits.math) != 16) {
+    const int depth = gfx11 ? 64 : 128;
+    switch (kernel.tile) {
+      case Tile::kNarrow: return {16, 1, 2, 4, depth, 2};
+      case Tile::kDecode: return {16, 2, 2, 2, depth, 3};
+      case Tile::kMedium: return {64, 2, 4, 1, depth, 2};
+      case Tile::kPrefill: break;
+    }
+    return {128, 2, 8, 1, gfx11 || architecture == Architecture::kGfx12 ? depth / 2 : depth, 1};
   }
-  if (architecture == Architecture::kGfx11 || architecture == Architecture::kGfx12) {
-    return {128, 2, 8, 1, architecture == Architecture::kGfx11 ? 32 : 64, 1};
+  if (kernel.tile == Tile::kDecode) {
+    if (!nvidia) return {16, 2, 4, 2, wave_size_of(architecture) == 64 ? 128 : 64, 2};
+    return traits.weight_bits == 4 ? TileShape{16, 1, 8, 1, 256, 2}
+                                   : TileShape{16, 1, 4, 2, 128, 2};
   }
-  return {128, 2, 8, 1, depth, 1};
+  if (nvidia) return {64, 2, 4, 1, 128, 2};
+  return wave_size_of(architecture) == 64 ? TileShape{64, 2, 4, 1, 64, 2}
+                                          : TileShape{64, 1, 8, 1, 64, 2};
 }
 
 }  // namespace torch_ck

@@ -19,12 +19,12 @@ constexpr int64_t kMostTiles = int64_t{1} << 22;
 
 // The cost model counts one processor's cycles. Its constants were fitted on an H100.
 constexpr double kMemoryBytesPerCycle = 13;  // a processor's share, when all of them read
-constexpr double kCacheBytesPerCycle = 36;
+constexpr double kCacheBytesPerCycle = 140;
 constexpr double kStageLatency = 900;
-constexpr double kBlockOverhead = 1500;
-constexpr double kReductionLaunch = 2500;
-constexpr double kProductsPerCycle = 1024;  // of 16-bit elements
-constexpr double kWidenedPerCycle = 32;
+constexpr double kBlockOverhead = 4000;
+constexpr double kReductionLaunch = 3150;
+constexpr double kProductsPerCycle = 770;  // of 16-bit elements
+constexpr double kWidenedPerCycle = 120;
 
 // Whether the pipeline can apply `scale` while it walks K.
 bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits) {
@@ -62,26 +62,28 @@ double estimated_cycles(const GemmProblem& problem, int tokens, const DeviceInfo
   const double activation_bytes = bits_of(problem.a.format) / 8.0;
   const double rows = shape.rows();
 
-  const double loads = (rows * weight_bytes + std::min(tokens, shape.tokens) * activation_bytes) /
-                       kCacheBytesPerCycle;
-  const double arithmetic = rows * shape.tokens * math_bits / 16 / kProductsPerCycle +
-                            (math_bits == 16 ? rows / kWidenedPerCycle : 0);
-  const double depth = std::max(1, ceil_div(k_blocks(problem.k), slices)) * double{kBlockK};
-  const double stages = std::ceil(depth / shape.stage_depth());
-  // Loads and arithmetic overlap, but never perfectly.
-  const double busy = depth * (std::max(loads, arithmetic) + 0.25 * std::min(loads, arithmetic));
-
-  const double blocks = std::ceil(problem.n / rows) * ceil_div(tokens, shape.tokens) * slices;
-  const double blocks_each = std::ceil(blocks / std::max(1, device.processors));
-  const double rounds = std::ceil(blocks_each / shape.resident);
-  const double processing =
-      rounds * kBlockOverhead + std::max(blocks_each * busy, rounds * stages * kStageLatency);
-
   const double processors = std::max(1, device.processors);
-  const double memory = weight_bytes * problem.n * problem.k / (kMemoryBytesPerCycle * processors);
-  const double partial_bytes = 2.0 * sizeof(float) * slices * tokens * problem.n;
-  const double reduction =
-      slices == 1 ? 0 : kReductionLaunch + partial_bytes / (kMemoryBytesPerCycle * processors);
+
+  // What one element of K costs a block, however many others share its processor.
+  const double busy =
+      (rows * weight_bytes + shape.tokens * activation_bytes) / kCacheBytesPerCycle +
+      rows * shape.tokens * math_bits / 16 / kProductsPerCycle +
+      (math_bits == 16 ? rows / kWidenedPerCycle : 0);
+  const double depth = ceil_div(max_split_k(problem.k), slices) * double{kBlockK};
+  const double stages = std::ceil(depth / shape.stage_depth());
+
+  // Resident blocks wait for memory together.
+  const double blocks = std::ceil(problem.n / rows) * ceil_div(tokens, shape.tokens) * slices;
+  const double blocks_each = std::ceil(blocks / processors);
+  const double rounds = std::ceil(blocks_each / shape.resident);
+  const double processing = rounds * (kBlockOverhead + stages * kStageLatency) +
+                            blocks_each * stages * shape.stage_depth() * busy;
+
+  const double bandwidth = kMemoryBytesPerCycle * processors;
+  const double memory = weight_bytes * problem.n * problem.k / bandwidth;
+  const double partial_bytes = double{sizeof(float)} * slices * tokens * problem.n;
+  const double reduction = slices == 1 ? 0 : kReductionLaunch + partial_bytes / bandwidth;
+  // The two limits overlap, but never perfectly.
   return std::hypot(processing, memory) + reduction;
 }
 

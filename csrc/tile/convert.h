@@ -5,8 +5,8 @@
 //   float16_value(code)              of the low 16 bits
 //   widen_int8<Math>(codes)          four codes, in order
 //   widen_fp8<Math>(codes)           the same for the GPU's own e4m3, where it has one
-//   widen_int4<Math>(codes, zero)    eight codes, in the order of in_nibble_order()
-//   widen_fp4<Math>(codes)           the same
+//   widen_fp4<Math>(codes)           eight codes, in the order of in_nibble_order()
+//   widen_int4<Math, any>(codes, z)  the same, less a zero point, which is below 128 unless `any`
 #pragma once
 
 #ifdef __HIP__
@@ -16,6 +16,13 @@
 #endif
 
 namespace torch_ck::tile {
+
+// The bytes of an output or a scale. A switch here would become a tree of branches.
+CK_DEVICE int size_of(Format format) {
+  static_assert(Format::kFloat32 == Format{0} && Format::kBFloat16 == Format{1} &&
+                Format::kFloat16 == Format{2});
+  return 4 >> lesser((static_cast<int>(format) + 1) / 2, 2);
+}
 
 // Nibbles 16 bits apart widen together, which gives the order 0 4 1 5 2 6 3 7. Rather than put the
 // weights right, this gives eight 16-bit activations the same order.
@@ -32,7 +39,7 @@ struct WideningTable {
   // For formats of 8 bits or fewer. A barrier must follow.
   CK_DEVICE void fill(Format format, int threads) {
 #pragma unroll 1
-    for (int code = thread_id(); code < 1 << bits_of(format); code += threads) {
+    for (int code = thread_id(); code < 256; code += threads) {
       entries[code] = static_cast<uint16_t>(round_pair<kMath>(decode(format, code), 0));
     }
   }

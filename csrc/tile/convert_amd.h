@@ -37,7 +37,7 @@ CK_DEVICE uint32_t exact_pair(float low, float high) {
   }
 }
 
-template <Math kMath>
+template <Math kMath, bool /*kAnyZero*/>
 CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   Words<4> pairs;
 #pragma unroll

@@ -28,7 +28,7 @@ inline constexpr uint32_t kSignBits = 0x8000U * kBothHalves;
 inline constexpr uint32_t kFloat16Anchor = 0x6400U * kBothHalves;
 inline constexpr uint32_t kBFloat16Anchor = 0x4300U * kBothHalves;
 
-template <Math kMath>
+template <Math kMath, bool kAnyZero>
 CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   constexpr uint32_t kNibbles = 0xFU * kBothHalves;
   Words<4> pairs;
@@ -41,9 +41,10 @@ CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
     } else {
       // 128 + zero may need nine bits, so the zero point's top bit is subtracted apart.
       const uint32_t offset = (zero & 0x7FU) * kBothHalves + (kBFloat16Anchor | kSignBits);
-      const uint32_t top = (zero >> 7) * (kBFloat16Anchor | kSignBits);
+      [[maybe_unused]] const uint32_t top = (zero >> 7) * (kBFloat16Anchor | kSignBits);
       const uint32_t anchored = lop3_and_or(codes >> 4 * i, kNibbles, kBFloat16Anchor);
-      pairs[i] = fma_bf16x2(fma_bf16x2(anchored, kBFloat16Ones, offset), kBFloat16Ones, top);
+      pairs[i] = fma_bf16x2(anchored, kBFloat16Ones, offset);
+      if constexpr (kAnyZero) pairs[i] = fma_bf16x2(pairs[i], kBFloat16Ones, top);
     }
   }
   return pairs;
@@ -88,7 +89,7 @@ CK_DEVICE Words<2> widen_fp8(uint32_t codes) {
   Words<2> pairs;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    pairs[i] = cvt_f16x2_e4m3x2(static_cast<uint16_t>(codes >> 16 * i));
+    pairs[i] = cvt_f16x2_e4m3x2(codes, i);
     if constexpr (kMath == Math::kBFloat16) {
       pairs[i] = pick_bytes<0x7632>(bit_cast<uint32_t>(float16_value(pairs[i])),
                                     bit_cast<uint32_t>(float16_value(pairs[i] >> 16)));

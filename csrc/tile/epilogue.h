@@ -10,18 +10,20 @@ namespace torch_ck::tile {
 // Lives in shared memory. It is filled before the main loop, which hides the loads.
 template <int kTokens, int kRows>
 struct alignas(16) FinalFactors {
-  static constexpr int kRowScales = kTokens;
-  static constexpr int kBiases = kTokens + kRows;
+  // Each part is a whole number of waves long, so that a wave decodes one format at a time.
+  static constexpr int kRowScales = round_up(kTokens, kWaveSize);
+  static constexpr int kBiases = kRowScales + round_up(kRows, kWaveSize);
+  static constexpr int kCount = kBiases + round_up(kRows, kWaveSize);
 
-  float values[kTokens + 2 * kRows];  // the tokens' scales come first
+  float values[kCount];  // the tokens' scales come first
 
   // A barrier must follow. `scales_applied` says that the main loop applies every scale.
   CK_DEVICE void fill(const GemmProblem& problem, const Work& work, int threads,
                       bool scales_applied = false) {
 #pragma unroll 1
-    for (int i = thread_id(); i < kTokens + 2 * kRows; i += threads) {
-      const bool is_token = i < kRowScales;
-      const bool is_bias = i >= kBiases;
+    for (int first = wave_id() * kWaveSize; first < kCount; first += threads) {
+      const bool is_token = first < kRowScales;
+      const bool is_bias = first >= kBiases;
       // Choosing among whole structs would move them to scratch memory.
       const auto pick = [=](auto token, auto row, auto bias) {
         return is_token ? token : is_bias ? bias : row;
@@ -37,8 +39,10 @@ struct alignas(16) FinalFactors {
       if (is_bias ? !work.adds_bias : scales_applied || source.varies_along_k()) {
         source.data = nullptr;
       }
-      const uint32_t row = is_token ? clamped_token(work, i)
-                                    : clamped_column(problem.b, work, (i - kTokens) % kRows);
+      const int i = first + lane_id();
+      const uint32_t row =
+          is_token ? clamped_token(work, i)
+                   : clamped_column(problem.b, work, i - (is_bias ? kBiases : kRowScales));
       values[i] = source.at(static_cast<int>(row), 0, is_bias ? 0.0F : 1.0F);
     }
   }
@@ -104,7 +108,7 @@ struct WaveSums {
     apply(factors, first_row);
     const TileOrder order{permutation};
     const uint32_t row = work.first_row + first_row;
-    const int bytes = bits_of(work.out.format) / 8;
+    const int bytes = size_of(work.out.format);
     const bool vectors_fit = order.column(row + row_of(kLaneRows - 1)) < work.column_end &&
                              is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
     if (vectors_fit && permutation.log2_repeats < kRowTiles) {
@@ -144,7 +148,7 @@ struct WaveSums {
   CK_DEVICE void store_wide(const Work& work, uint32_t column, bool interleaved) const {
     static_assert(kRowTiles <= 2);
     const Output& out = work.out;
-    const int bytes = bits_of(out.format) / 8;
+    const int bytes = size_of(out.format);
     const uint32_t first_token = work.first_token + token_of(0);
     uint8_t* const first = static_cast<uint8_t*>(out.data) +
                            (work.out_origin + first_token * out.row_stride + column) * bytes;

@@ -13,6 +13,7 @@ namespace torch_ck::tile {
 namespace {
 
 constexpr int kReduceThreads = 128;
+constexpr int kReduceColumns = 4;  // for each thread
 constexpr int kMostSlicesInALaunch = 65535;
 
 template <Recipe kRecipe, Tile kTile>
@@ -46,26 +47,42 @@ void gemm_kernel([[maybe_unused]] const GemmProblem problem, [[maybe_unused]] co
 CK_KERNEL(kReduceThreads, 1)
 void reduce_kernel(const Panel panel, const BlockValues bias, const Output out) {
   constexpr int kBatch = 8;  // loads in flight
+  using Partials = Words<kReduceColumns>;
   release_next_kernel();
-  const uint32_t columns = panel.column_end - panel.first_column;
+  const auto row_threads =
+      ceil_div<uint32_t>(panel.column_end - panel.first_column, kReduceColumns);
   const uint32_t index = block_id_x() * kReduceThreads + thread_id();
-  const uint32_t token = index / columns;
-  const uint32_t column = index % columns;
+  const uint32_t token = index / row_threads;
+  const uint32_t column = index % row_threads * kReduceColumns;
   wait_for_prior_kernel();
   if (panel.first_token + token >= panel.token_end) return;
+
   const float* partials = panel.partials + token * panel.partial_row_stride + column;
-  float sum = 0;
+  float sums[kReduceColumns] = {};
   for (int first = 0; first < panel.slices; first += kBatch) {
-    float batch[kBatch];
+    Partials batch[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i < panel.slices ? partials[(first + i) * panel.partial_slice_stride] : 0;
+      if (first + i >= panel.slices) break;
+      batch[i] =
+          *reinterpret_cast<const Partials*>(partials + (first + i) * panel.partial_slice_stride);
     }
 #pragma unroll
-    for (const float partial : batch) sum += partial;
+    for (int i = 0; i < kBatch * kReduceColumns; ++i) {
+      sums[i % kReduceColumns] += bit_cast<float>(batch[i / kReduceColumns][i % kReduceColumns]);
+    }
   }
-  const auto out_column = static_cast<int>(panel.first_column + column);
-  out.store(panel.first_token + token, out_column, sum + bias.at(out_column, 0, 0));
+
+  // Columns past the last hold whatever the workspace did.
+  const uint32_t first = panel.first_column + column;
+#pragma unroll
+  for (int i = 0; i < kReduceColumns; ++i) {
+    sums[i] += bias.at(static_cast<int>(lesser(first + i, panel.column_end - 1)), 0, 0);
+  }
+#pragma unroll
+  for (int i = 0; i < kReduceColumns; ++i) {
+    if (first + i < panel.column_end) out.store(panel.first_token + token, first + i, sums[i]);
+  }
 }
 
 using GemmKernel = void (*)(GemmProblem, Panel);
@@ -108,7 +125,8 @@ void run_panel(TileKernel kernel, const GemmProblem& problem, Architecture archi
            problem, panel);
   }
   if (panel.slices == 1) return;
-  const Grid grid{.x = static_cast<int>(ceil_div<uint32_t>(tokens * columns, kReduceThreads))};
+  const uint32_t threads = tokens * ceil_div<uint32_t>(columns, kReduceColumns);
+  const Grid grid{.x = static_cast<int>(ceil_div<uint32_t>(threads, kReduceThreads))};
   launch(reduce_kernel,
          {.grid = grid, .threads = kReduceThreads, .stream = stream, .dependent = true}, panel,
          problem.bias, problem.out);

@@ -58,13 +58,15 @@ class GeneralKernel {
     const uint8_t* address =
         row + offset / kChunkBytes * operand.chunk_stride + offset % kChunkBytes;
     // 16-bit rows are never preshuffled, so a step is always contiguous.
-    if (elements < kStep) return load_bytes<kStep / 2>(address, elements * bits / 8);
+    if (elements < kStep || !(kLoadsAnyAddress || is_aligned(address, bits == 4 ? 8 : 16))) {
+      return load_bytes<kStep / 2>(address, elements * bits / 8);
+    }
     Step codes{};
     if (bits == 4) {
-      codes.set_part(0, load_unaligned<2>(address));
+      codes.set_part(0, load_vector<2>(address));
     } else {
-      codes.set_part(0, load_unaligned<4>(address));
-      if (bits == 16) codes.set_part(1, load_unaligned<4>(address + kChunkBytes));
+      codes.set_part(0, load_vector<4>(address));
+      if (bits == 16) codes.set_part(1, load_vector<4>(address + kChunkBytes));
     }
     return codes;
   }
@@ -140,23 +142,23 @@ class GeneralKernel {
   static CK_DEVICE void multiply(const Side& a, int a_plane, const Side& b, int b_plane, int step,
                                  WaveSums<kSide, 1>& sums) {
     const int first_row = wave_id() * kTileRows;
-    Run weights[Lanes::kOperandRows];
+    Run weights[1][Lanes::kOperandRows];
 #pragma unroll
     for (int i = 0; i < Lanes::kOperandRows; ++i) {
-      weights[i] = b.read(b_plane, first_row + Lanes::operand_row() + i, step);
+      weights[0][i] = b.read(b_plane, first_row + Lanes::operand_row() + i, step);
     }
     const float* row_scales = b.scales[step] + first_row + Lanes::result_row();
 #pragma unroll
     for (int tile = 0; tile < kSide / Lanes::kTokens; ++tile) {
       const int first_token = tile * Lanes::kTokens;
       const float* token_scales = a.scales[step] + first_token + Lanes::result_token();
-      float partial[kResults] = {};
-      multiply_run<kMath>(weights, a.read(a_plane, first_token + Lanes::operand_token(), step),
-                          partial);
+      float partial[1][kResults];
+      multiply_runs<kMath>(weights, a.read(a_plane, first_token + Lanes::operand_token(), step),
+                           partial);
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
-        sums.at(tile, 0, i) += partial[i] * (row_scales[i / Lanes::kResultTokens] *
-                                             token_scales[i % Lanes::kResultTokens]);
+        sums.at(tile, 0, i) += partial[0][i] * (row_scales[i / Lanes::kResultTokens] *
+                                                token_scales[i % Lanes::kResultTokens]);
       }
     }
   }

@@ -6,33 +6,41 @@
 // each scale group are summed apart, then scaled and added in fp32.
 #pragma once
 
+#include <type_traits>
+
 #include "tile/epilogue.h"
 #include "tile/staging.h"
 
 namespace torch_ck::tile {
 
-// How far a block's requests to the L2 cache run ahead of its loads.
-inline constexpr int kPrefetchBytes = 65536;
+// The weights that a decode block asks of the L2 cache while the kernel before it still runs. More
+// than this only gets in that kernel's way.
+inline constexpr int kPrefetchBytes = 32768;
 
 template <typename C>
 class Pipeline {
   static constexpr Math kMath = C::kMath;
+  static constexpr bool kHardwareScales = C::kScaling == Scaling::kHardware;
   static constexpr bool kHasTokenScales = C::kScaling != Scaling::kRow;
   static constexpr int kRowsToAScale = C::kScaling == Scaling::kTokenAndTile ? kTileRows : 1;
   static constexpr int kTokenTiles = C::kTokens / Lanes::kTokens;
 
   using Activations = ActivationStage<C>;
   using Weights = WeightStage<C>;
-  using TokenScales = GroupValueStage<C, C::kTokens>;
-  using RowScales = GroupValueStage<C, C::kRows / kRowsToAScale>;
-  using Zeros = GroupValueStage<C, C::kWidensNibbles ? C::kRows : 1>;
+  using TokenScales = GroupValueStage<C, C::kTokens, kHardwareScales>;
+  using RowScales = GroupValueStage<C, C::kRows / kRowsToAScale, kHardwareScales>;
+  using Zeros = GroupValueStage<C, C::kWidensNibbles ? C::kRows : 1, true>;
   using Sums = WaveSums<C::kTokens, C::kRowTiles>;
+
+  template <typename Stage>
+  using ScalesOf =
+      std::conditional_t<kHardwareScales, typename Stage::Bytes, typename Stage::Floats>;
 
   struct Buffer {
     typename Activations::Buffer activations;
-    typename TokenScales::template Buffer<float> token_scales;
-    typename RowScales::template Buffer<float> row_scales;
-    typename Zeros::template Buffer<uint8_t> zeros;
+    ScalesOf<TokenScales> token_scales;
+    ScalesOf<RowScales> row_scales;
+    typename Zeros::Bytes zeros;
   };
 
   // The sums of the waves that lie further along K than the first.
@@ -57,34 +65,43 @@ class Pipeline {
         shared_(shared<Shared>()),
         activations_(problem.a, work),
         weights_(problem.b, work),
-        token_scales_(problem.a_scale, [&](int token) { return clamped_token(work, token); }),
-        row_scales_(problem.b_scale,
+        token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
+                      [&](int token) { return clamped_token(work, token); }),
+        row_scales_(problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
                     [&](int i) { return clamped_column(problem.b, work, i * kRowsToAScale); }),
-        zeros_(problem.b_zero, [&](int row) { return clamped_column(problem.b, work, row); }) {}
+        zeros_(problem.b_zero, problem.b_zero.present(),
+               [&](int row) { return clamped_column(problem.b, work, row); }) {}
 
   CK_DEVICE void run() {
-    // With few tokens the time is that of reading the weights, so they are asked for early.
     constexpr uint32_t kAhead =
-        C::kTokens <= 64 ? kPrefetchBytes * 8 / C::kWeightBits / C::kRows : 0;
+        C::kTokens > 16 ? 0 : kPrefetchBytes * 8 / C::kWeightBits / C::kRows;
     release_next_kernel();
-    if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, work_.k_begin, kAhead);
-    fill_tables();
+    if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, kAhead);
+    fill_constants();
     wait_for_prior_kernel();
 
     fetch(work_.k_begin);
-    shared_.factors.fill(problem_, work_, C::kThreads);
+    shared_.factors.fill(problem_, work_, C::kThreads, kHardwareScales);
     int parity = 0;
 #pragma unroll 1
     for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kStageDepth, parity ^= 1) {
       Buffer& buffer = shared_.buffers[parity];
       commit(buffer);
       const typename Weights::Codes codes = weights_.fetched();
-      if (k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth);
-      if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, k + kAhead, C::kStageDepth);
+      // A fetch past the end is harmless, and to a large tile cheaper than a branch.
+      if (C::kTokens > 16 || k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
 #pragma unroll
-      for (int step = 0; step < C::kSteps; ++step) multiply(buffer, codes, step);
+      for (int step = 0; step < C::kSteps; ++step) {
+        typename C::WeightRuns weights;
+        widen_weights(buffer, codes, step, weights);
+        if constexpr (kHardwareScales) {
+          multiply_microscaled(buffer, weights, C::wave_k() * C::kSteps + step);
+        } else {
+          multiply(buffer, weights, C::wave_k() * C::kSteps + step);
+        }
+      }
     }
 
     if constexpr (C::kWavesK > 1) add_across_waves();
@@ -94,7 +111,14 @@ class Pipeline {
   }
 
  private:
-  CK_DEVICE void fill_tables() {
+  CK_DEVICE void fill_constants() {
+    if constexpr (!kHardwareScales) {
+#pragma unroll
+      for (Buffer& buffer : shared_.buffers) {
+        if constexpr (kHasTokenScales) token_scales_.fill_if_unused(buffer.token_scales);
+        row_scales_.fill_if_unused(buffer.row_scales);
+      }
+    }
     if constexpr (C::kWidensBytes) {
       if (needs_table(problem_.b.format)) shared_.tables[0].fill(problem_.b.format, C::kThreads);
     }
@@ -107,13 +131,9 @@ class Pipeline {
   CK_DEVICE void fetch(uint32_t k) {
     weights_.fetch(k, work_.k_end);
     activations_.fetch(k, work_.k_end);
-    if (kHasTokenScales && problem_.a_scale.varies_along_k()) {
-      token_scales_.fetch(problem_.a_scale, k, work_.k_end);
-    }
-    if (problem_.b_scale.varies_along_k()) row_scales_.fetch(problem_.b_scale, k, work_.k_end);
-    if (C::kWidensNibbles && problem_.b_zero.present()) {
-      zeros_.template fetch_as<uint8_t>(problem_.b_zero, k, work_.k_end);
-    }
+    if constexpr (kHasTokenScales) token_scales_.fetch(k, work_.k_end);
+    row_scales_.fetch(k, work_.k_end);
+    if constexpr (C::kWidensNibbles) zeros_.fetch(k, work_.k_end);
   }
 
   CK_DEVICE void commit(Buffer& buffer) const {
@@ -129,18 +149,9 @@ class Pipeline {
     } else {
       activations_.commit(buffer.activations, [](const Chunk& chunk) { return chunk; });
     }
-    const auto value_in = [](const BlockValues& scale) {
-      return [&scale](uint32_t code) {
-        return scale.varies_along_k() ? scale_value(scale.format, code) : 1.0F;
-      };
-    };
-    if constexpr (kHasTokenScales) {
-      token_scales_.commit(buffer.token_scales, value_in(problem_.a_scale));
-    }
-    row_scales_.commit(buffer.row_scales, value_in(problem_.b_scale));
-    if (C::kWidensNibbles && problem_.b_zero.present()) {
-      zeros_.commit(buffer.zeros, [](uint32_t code) { return static_cast<uint8_t>(code); });
-    }
+    if constexpr (kHasTokenScales) token_scales_.commit(buffer.token_scales);
+    row_scales_.commit(buffer.row_scales);
+    if constexpr (C::kWidensNibbles) zeros_.commit(buffer.zeros);
   }
 
   // Sets every run of `runs` from its `codes`. `widen` takes a word of them and the row, within the
@@ -172,21 +183,20 @@ class Pipeline {
     } else if (problem_.b.format == Format::kFp4) {
       widen_runs(codes, step, runs, [](uint32_t word, int) { return widen_fp4<kMath>(word); });
     } else if (!problem_.b_zero.present()) {
-      widen_runs(codes, step, runs,
-                 [](uint32_t word, int) { return widen_int4<kMath>(word, kInt4DefaultZero); });
+      widen_runs(codes, step, runs, [](uint32_t word, int) {
+        return widen_int4<kMath, false>(word, kInt4DefaultZero);
+      });
     } else {
-      const uint8_t* zeros = buffer.zeros.values[C::wave_k() * C::kSteps + step] +
-                             C::first_wave_row() + Lanes::operand_row();
-      widen_runs(codes, step, runs,
-                 [zeros](uint32_t word, int row) { return widen_int4<kMath>(word, zeros[row]); });
+      const auto* zeros = buffer.zeros.codes + C::first_wave_row() + Lanes::operand_row();
+      const int group = C::wave_k() * C::kSteps + step;
+      widen_runs(codes, step, runs, [=](uint32_t word, int row) {
+        return widen_int4<kMath, true>(word, zeros[row][group]);
+      });
     }
   }
 
-  CK_DEVICE void multiply(const Buffer& buffer, const typename Weights::Codes& codes, int step) {
-    typename C::WeightRuns weights;
-    widen_weights(buffer, codes, step, weights);
-
-    const int group = C::wave_k() * C::kSteps + step;
+  // `step` counts from the start of the stage.
+  CK_DEVICE void multiply(const Buffer& buffer, const typename C::WeightRuns& weights, int step) {
     float row_scales[C::kRowTiles][Lanes::kRun];
 #pragma unroll
     for (int tile = 0; tile < C::kRowTiles; ++tile) {
@@ -194,25 +204,61 @@ class Pipeline {
 #pragma unroll
       for (int i = 0; i < Lanes::kRun; ++i) {
         const int within = kRowsToAScale == 1 ? Lanes::result_row() + i : 0;
-        row_scales[tile][i] = buffer.row_scales.values[group][first + within];
+        row_scales[tile][i] = buffer.row_scales.values[step][first + within];
       }
     }
 
+    // While one tile of tokens is multiplied, the next is read and the one before is scaled.
+    typename C::Run tokens[2] = {buffer.activations.read(0, step)};
+    typename Atom<kMath>::Sum partials[2][C::kRowTiles][kResults];
+    float token_scales[2][Lanes::kResultTokens];
+#pragma unroll
+    for (int t = 0; t <= kTokenTiles; ++t) {
+      const int now = t % 2;
+      const int other = 1 - now;
+      if (t + 1 < kTokenTiles) tokens[other] = buffer.activations.read(t + 1, step);
+      if (t < kTokenTiles) {
+#pragma unroll
+        for (int i = 0; i < Lanes::kResultTokens; ++i) {
+          const int token = t * Lanes::kTokens + Lanes::result_token() + i;
+          token_scales[now][i] = kHasTokenScales ? buffer.token_scales.values[step][token] : 1.0F;
+        }
+        if (kTokenTiles > 1) keep_order();
+        multiply_runs<kMath>(weights, tokens[now], partials[now]);
+      }
+      if (t > 0) add_scaled(t - 1, partials[other], row_scales, token_scales[other]);
+      if (kTokenTiles > 1) keep_order();
+    }
+  }
+
+  CK_DEVICE void add_scaled(int token_tile,
+                            const typename Atom<kMath>::Sum (&partials)[C::kRowTiles][kResults],
+                            const float (&row_scales)[C::kRowTiles][Lanes::kRun],
+                            const float (&token_scales)[Lanes::kResultTokens]) {
+#pragma unroll
+    for (int tile = 0; tile < C::kRowTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < kResults; ++i) {
+        const float scale =
+            row_scales[tile][i / Lanes::kResultTokens] * token_scales[i % Lanes::kResultTokens];
+        sums_.at(token_tile, tile, i) += static_cast<float>(partials[tile][i]) * scale;
+      }
+    }
+  }
+
+  // One instruction takes the whole step with its four scales a side, and adds to the sums itself.
+  CK_DEVICE void multiply_microscaled(const Buffer& buffer, const typename C::WeightRuns& weights,
+                                      int step) {
+    const auto* row_scales = buffer.row_scales.codes + C::first_wave_row() + Lanes::operand_row();
+    const auto* token_scales = buffer.token_scales.codes + Lanes::operand_token();
 #pragma unroll
     for (int token_tile = 0; token_tile < kTokenTiles; ++token_tile) {
-      const typename C::Run tokens = buffer.activations.read(token_tile, group);
-      const float* token_scales =
-          buffer.token_scales.values[group] + token_tile * Lanes::kTokens + Lanes::result_token();
+      const typename C::Run tokens = buffer.activations.read(token_tile, step);
 #pragma unroll
       for (int tile = 0; tile < C::kRowTiles; ++tile) {
-        typename Atom<kMath>::Sum partial[kResults] = {};
-        multiply_run<kMath>(weights[tile], tokens, partial);
-#pragma unroll
-        for (int i = 0; i < kResults; ++i) {
-          float scale = row_scales[tile][i / Lanes::kResultTokens];
-          if constexpr (kHasTokenScales) scale *= token_scales[i % Lanes::kResultTokens];
-          sums_.at(token_tile, tile, i) += static_cast<float>(partial[i]) * scale;
-        }
+        MicroscaledAtom<kMath>::multiply(
+            weights[tile][0], row_scales[tile * kTileRows] + 4 * step, tokens,
+            token_scales[token_tile * Lanes::kTokens] + 4 * step, &sums_.at(token_tile, tile, 0));
       }
     }
   }

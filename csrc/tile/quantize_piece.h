@@ -30,8 +30,8 @@ class Piece {
                                                                          << packing;
     in_registers_ = count_ == kPieceElements && address_bits % 16 == 0;
     if (!in_registers_) return;
-    pairs_or_low_ = load_aligned<kHalf>(x_);
-    if (problem.x_format == Format::kFloat32) high_ = load_aligned<kHalf>(x_ + sizeof(high_));
+    pairs_or_low_ = load_vector<kHalf>(x_);
+    if (problem.x_format == Format::kFloat32) high_ = load_vector<kHalf>(x_ + sizeof(high_));
   }
 
   // The greatest magnitude_bits() of its elements. This waits for the load, and store() needs it.

@@ -11,6 +11,10 @@
 
 namespace torch_ck::tile {
 
+#ifdef __HIP__
+CK_DEVICE const uint8_t* pinned(const uint8_t* address) { return address; }
+#endif
+
 // Everything that follows from a recipe and a tile shape.
 template <Recipe kRecipe, TileShape kShape>
 struct Config {
@@ -47,7 +51,7 @@ struct Config {
   using Run = Words<kRunWords>;
   using WeightRuns = Run[kRowTiles][Lanes::kOperandRows];
 
-  static CK_DEVICE int wave_n() { return wave_id() % kWavesN; }
+  static CK_DEVICE int wave_n() { return wave_id() & (kWavesN - 1); }
   static CK_DEVICE int wave_k() { return kWavesK == 1 ? 0 : wave_id() / kWavesN; }
   static CK_DEVICE int first_wave_row() { return wave_n() * kRowTiles * kTileRows; }
 };
@@ -75,29 +79,32 @@ class ActivationStage {
 #pragma unroll
       for (int i = 0; i < kRunChunks; ++i) {
         const int place = (step * kRunChunks + i) * Lanes::kGroups + Lanes::group();
-        run.set_part(
-            i,
-            chunks[token_tile * Lanes::kTokens + token][Lanes::swizzle<kRowChunks>(token, place)]);
+        run.set_part(i, read_chunk(chunks[token_tile * Lanes::kTokens + token]
+                                         [Lanes::swizzle<kRowChunks>(token, place)]));
       }
       return run;
     }
   };
 
-  CK_DEVICE ActivationStage(const Operand& a, const Work& work) {
+  CK_DEVICE ActivationStage(const Operand& a, const Work& work)
+      : takes_vectors_(kLoadsAnyAddress || a.chunks_are_aligned()) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) rows_[i] = token_row(a, work, token(i));
+    for (int i = 0; i < kLoads; ++i) rows_[i] = pinned(token_row(a, work, token(i)));
   }
 
+  // Unaligned activations stay in this kernel, as a row's bits must not depend on where it lies.
   CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
     const uint32_t k = stage_k + source_chunk() * kChunkElements;
-    if (k < k_end) {
-      const uint32_t offset = k / kChunkElements * (4 * kSourceWords);
+    const uint32_t offset = k / kChunkElements * (4 * kSourceWords);
+    if (takes_vectors_ && k < k_end) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i)
-        fetched_[i] = load_unaligned<kSourceWords>(rows_[i] + offset);
+      for (int i = 0; i < kLoads; ++i) fetched_[i] = load_vector<kSourceWords>(rows_[i] + offset);
     } else {
+      const int bytes = !kLoadsAnyAddress && k < k_end ? 4 * kSourceWords : 0;
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) fetched_[i] = {};
+      for (int i = 0; i < kLoads; ++i) {
+        fetched_[i] = load_bytes<kSourceWords>(rows_[i] + offset, bytes);
+      }
     }
   }
 
@@ -125,6 +132,7 @@ class ActivationStage {
     return place() - within + within % Lanes::kGroups * kPieceChunks + within / Lanes::kGroups;
   }
 
+  bool takes_vectors_;
   const uint8_t* rows_[kLoads];
   Words<kSourceWords> fetched_[kLoads];
 };
@@ -148,8 +156,8 @@ class WeightStage {
     for (int tile = 0; tile < C::kRowTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Lanes::kOperandRows; ++i) {
-        rows_[tile][i] =
-            weight_row(b, work, C::first_wave_row() + tile * kTileRows + Lanes::operand_row() + i);
+        rows_[tile][i] = pinned(
+            weight_row(b, work, C::first_wave_row() + tile * kTileRows + Lanes::operand_row() + i));
       }
     }
   }
@@ -167,7 +175,7 @@ class WeightStage {
 #pragma unroll
         for (int i = 0; i < Lanes::kOperandRows; ++i) {
           fetched_.runs[piece / C::kPieces][tile][i].set_part(
-              piece % C::kPieces, load_aligned<kPieceWords>(rows_[tile][i] + offset));
+              piece % C::kPieces, load_vector<kPieceWords>(rows_[tile][i] + offset));
         }
       }
     }
@@ -175,16 +183,17 @@ class WeightStage {
 
   [[nodiscard]] CK_DEVICE const Codes& fetched() const { return fetched_; }
 
-  // Asks the L2 cache for the block's weights from `k` on, `depth` elements deep.
+  // Asks the L2 cache for the first `depth` elements of the block's rows.
   static CK_DEVICE void prefetch([[maybe_unused]] const Operand& b,
-                                 [[maybe_unused]] const Work& work, [[maybe_unused]] uint32_t k,
+                                 [[maybe_unused]] const Work& work,
                                  [[maybe_unused]] uint32_t depth) {
 #ifndef __HIP__
     const int rows_each = b.preshuffled ? kTileRows : 1;
-    const int row = thread_id() * rows_each;
-    if (k >= work.k_end || row >= C::kRows || work.first_row + row >= b.stored_rows) return;
-    prefetch_l2(weight_row(b, work, row) + bytes_of(k) / kChunkBytes * b.chunk_stride,
-                bytes_of(lesser(depth, work.k_end - k)) * rows_each);
+    // A wave sends its requests one after another, so they are dealt out to all waves.
+    const int row = (lane_id() * C::kWavesN * C::kWavesK + wave_id()) * rows_each;
+    if (row >= C::kRows || work.first_row + row >= b.stored_rows) return;
+    prefetch_l2(weight_row(b, work, row) + bytes_of(work.k_begin) / kChunkBytes * b.chunk_stride,
+                bytes_of(lesser(depth, work.k_end - work.k_begin)) * rows_each);
 #endif
   }
 
@@ -196,17 +205,9 @@ class WeightStage {
   Codes fetched_;
 };
 
-// The value of a scale that is not FP8, in few instructions and no branch.
-CK_DEVICE float scale_value(Format format, uint32_t code) {
-  const int shift = format == Format::kFloat32 ? 0 : format == Format::kBFloat16 ? 16 : 23;
-  // E8M0's first and last codes are not powers of two in fp32's normal range.
-  const bool special = format == Format::kE8M0 && (code + 1 & 0xFEU) == 0;
-  const auto shifted = bit_cast<float>(code << shift | (special ? 1U << 22 : 0));
-  return format == Format::kFloat16 ? float16_value(code) : shifted;
-}
-
-// The scales or zero points of `kCount` tokens or rows, for every group of a stage.
-template <typename C, int kCount>
+// The scales or zero points of `kCount` tokens or rows, for every group of a stage. Each is a
+// byte if `kAreBytes`.
+template <typename C, int kCount, bool kAreBytes>
 class GroupValueStage {
   static constexpr int kGroups = C::kStageDepth / C::kGroup;
   static constexpr int kIndexStep = C::kThreads / kGroups;
@@ -215,44 +216,67 @@ class GroupValueStage {
 
  public:
   // The padding keeps the groups of one row, which neighbouring threads write, in separate banks.
-  template <typename T>
-  struct alignas(16) Buffer {
-    T values[kGroups][round_up(kCount, 4) + (kGroups > 1 ? 4 : 0)];
+  struct alignas(16) Floats {
+    float values[kGroups][round_up(kCount, 4) + (kGroups > 1 ? 4 : 0)];
   };
 
-  // `row_of` maps an index to the token or column that it stands for.
+  // Zero points and E8M0 codes stay as they are.
+  struct alignas(16) Bytes {
+    uint8_t codes[kCount][kGroups];
+  };
+
+  // `row_of` maps an index to the token or column that it stands for. Unless `is_used`, nothing is
+  // fetched or committed.
   template <typename RowOf>
-  CK_DEVICE GroupValueStage(const BlockValues& source, RowOf row_of) {
+  CK_DEVICE GroupValueStage(const BlockValues& source, bool is_used, RowOf row_of)
+      : format_(source.format),
+        bytes_(!is_used    ? 0
+               : kAreBytes ? 1
+                           : size_of(source.format)),
+        k_shift_(source.k_shift),
+        k_stride_(source.k_stride * bytes_) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      row_offsets_[i] = (row_of(index(i)) >> source.row_shift) * source.row_stride;
+      const int64_t first = (row_of(index(i)) >> source.row_shift) * source.row_stride * bytes_;
+      rows_[i] = is_used ? pinned(static_cast<const uint8_t*>(source.data) + first) : nullptr;
     }
   }
 
-  CK_DEVICE void fetch(const BlockValues& source, uint32_t stage_k, uint32_t k_end) {
-    switch (bits_of(source.format)) {
-      case 32: fetch_as<uint32_t>(source, stage_k, k_end); break;
-      case 16: fetch_as<uint16_t>(source, stage_k, k_end); break;
-      default: fetch_as<uint8_t>(source, stage_k, k_end);
+  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
+    if (bytes_ == 0 || !takes_part()) return;
+    const int64_t offset =
+        (lesser(stage_k + group() * C::kGroup, k_end - 1) >> k_shift_) * k_stride_;
+    if (kAreBytes || bytes_ == 1) {
+      load<uint8_t>(offset);
+    } else if (bytes_ == 2) {
+      load<uint16_t>(offset);
+    } else {
+      load<uint32_t>(offset);
     }
   }
 
-  template <typename Code>
-  CK_DEVICE void fetch_as(const BlockValues& source, uint32_t stage_k, uint32_t k_end) {
-    if (!takes_part()) return;
-    const uint32_t k = lesser(stage_k + group() * C::kGroup, k_end - 1);
-    const Code* column =
-        static_cast<const Code*>(source.data) + (k >> source.k_shift) * source.k_stride;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) codes_[i] = column[row_offsets_[i]];
+  CK_DEVICE void fill_if_unused(Floats& buffer) const {
+    if (bytes_ == 0 && takes_part()) store(buffer, [](uint32_t /*code*/) { return 1.0F; });
   }
 
-  // `value_of` turns a fetched code into a T.
-  template <typename T, typename ValueOf>
-  CK_DEVICE void commit(Buffer<T>& buffer, ValueOf value_of) const {
-    if (!takes_part()) return;
+  // Decodes scales, which are never FP8 here.
+  CK_DEVICE void commit(Floats& buffer) const {
+    if (bytes_ == 0 || !takes_part()) return;
+    const int shift = bytes_ == 1 ? 23 : 32 - 8 * bytes_;
+    const uint32_t least = bytes_ == 1 ? 1U << 22 : 0;  // E8M0's code 0 is subnormal in fp32
+    store(buffer, [&](uint32_t code) {
+      const auto value = bit_cast<float>(greater(code << shift, least));
+      // E8M0's code 255 has become infinity, which this turns into NaN.
+      return format_ == Format::kFloat16 ? float16_value(code) : value * 0 + value;
+    });
+  }
+
+  CK_DEVICE void commit(Bytes& buffer) const {
+    if (bytes_ == 0 || !takes_part()) return;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) buffer.values[group()][index(i)] = value_of(codes_[i]);
+    for (int i = 0; i < kLoads; ++i) {
+      buffer.codes[index(i)][group()] = static_cast<uint8_t>(codes_[i]);
+    }
   }
 
  private:
@@ -260,7 +284,23 @@ class GroupValueStage {
   static CK_DEVICE int index(int load) { return thread_id() / kGroups + load * kIndexStep; }
   static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || index(0) < kCount; }
 
-  int64_t row_offsets_[kLoads];
+  template <typename Code>
+  CK_DEVICE void load(int64_t offset) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) codes_[i] = *reinterpret_cast<const Code*>(rows_[i] + offset);
+  }
+
+  template <typename ValueOf>
+  CK_DEVICE void store(Floats& buffer, ValueOf value_of) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) buffer.values[group()][index(i)] = value_of(codes_[i]);
+  }
+
+  Format format_;
+  int bytes_;
+  int k_shift_;
+  int64_t k_stride_;  // in bytes
+  const uint8_t* rows_[kLoads];
   uint32_t codes_[kLoads] = {};
 };
 

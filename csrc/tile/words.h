@@ -33,10 +33,22 @@ struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
 
 using Chunk = Words<kChunkBytes / 4>;
 
-// One vector of 4, 8 or 16 bytes.
+#ifdef __HIP__
+inline constexpr bool kLoadsAnyAddress = true;
+#else
+inline constexpr bool kLoadsAnyAddress = false;
+#endif
+
+// One load of 4, 8 or 16 bytes, which must be aligned unless kLoadsAnyAddress.
 template <int kCount>
-CK_DEVICE Words<kCount> load_aligned(const void* address) {
-  return *static_cast<const Words<kCount>*>(address);
+CK_DEVICE Words<kCount> load_vector(const uint8_t* address) {
+  if constexpr (kLoadsAnyAddress) {
+    Words<kCount> result;
+    __builtin_memcpy(&result, address, sizeof(result));
+    return result;
+  } else {
+    return *reinterpret_cast<const Words<kCount>*>(address);
+  }
 }
 
 CK_DEVICE bool is_aligned(const void* address, int bytes) {
@@ -56,22 +68,19 @@ CK_DEVICE Words<kCount> load_bytes(const uint8_t* address, int bytes) {
   return result;
 }
 
-// AMD's vector loads take any address.
-template <int kCount>
-CK_DEVICE Words<kCount> load_unaligned(const uint8_t* address) {
-#ifdef __HIP__
-  Words<kCount> result;
-  __builtin_memcpy(&result, address, sizeof(result));
-  return result;
-#else
-  return is_aligned(address, 4 * kCount) ? load_aligned<kCount>(address)
-                                         : load_bytes<kCount>(address, 4 * kCount);
-#endif
-}
-
 #ifdef __HIP__
 template <typename T, int kCount>
 using Vector __attribute__((ext_vector_type(kCount))) = T;
 #endif
+
+// One instruction. Clang would split a plain copy along the uses of its words.
+CK_DEVICE Chunk read_chunk(const Chunk& chunk) {
+#ifdef __HIP__
+  const auto vector = *reinterpret_cast<const Vector<uint32_t, 4>*>(&chunk);
+  return {vector[0], vector[1], vector[2], vector[3]};
+#else
+  return chunk;
+#endif
+}
 
 }  // namespace torch_ck::tile

@@ -159,6 +159,8 @@ inline model::Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_fp8(int codes, bool h
   return {values[pair & 0xFF], values[pair >> 8 & 0xFF]};
 }
 
+inline void __builtin_amdgcn_sched_barrier(int /*mask*/) {}
+
 // Rounds toward zero.
 inline model::Vector<uint16_t, 2> __builtin_amdgcn_cvt_pkrtz(float first, float second) {
   const auto truncate = [](float value) {

@@ -11,10 +11,26 @@ namespace torch_ck::tile {
 template <Math kMath>
 using SumOf = std::conditional_t<kMath == Math::kInt8, int, float>;
 
+// Left alone, the scheduler bunches up the reads from LDS and then runs out of registers.
+CK_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 // The same bits, as the vector that a builtin takes.
 template <typename T, int kCount>
 CK_DEVICE auto as_vector(const Words<kCount>& words) {
   return bit_cast<Vector<T, sizeof(words) / sizeof(T)>>(words);
+}
+
+// The f8f6f4 instructions name their format with a number, and take FP4 in half of their registers.
+template <Math kMath>
+inline constexpr int kFormatCode = kMath == Math::kFp8   ? 0
+                                   : kMath == Math::kBf8 ? 1
+                                                         : 4;
+
+template <int kWidth, int kCount>
+CK_DEVICE Vector<int, kWidth> as_padded_vector(const Words<kCount>& words) {
+  Words<kWidth> padded{};
+  padded.set_part(0, words);
+  return as_vector<int>(padded);
 }
 
 // The lanes served together read one chunk each of consecutive tokens. `kBankChunks` chunks span

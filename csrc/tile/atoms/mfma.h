@@ -53,9 +53,9 @@ struct Atom {
                                                    0);
     } else {
       // Scales that are the constant 0 select the instruction without scales.
-      constexpr int kFormat = kMath == Math::kFp8 ? 0 : 1;
       return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(as_vector<int>(a), as_vector<int>(b),
-                                                              c, kFormat, kFormat, 0, 0, 0, 0);
+                                                              c, kFormatCode<kMath>,
+                                                              kFormatCode<kMath>, 0, 0, 0, 0);
     }
   }
 #else
@@ -95,5 +95,23 @@ struct Atom {
     __builtin_memcpy(sums, &result, sizeof(sums));
   }
 };
+
+#ifdef __gfx950__
+template <Math kMath>
+struct MicroscaledAtom {
+  using Run = Words<bits_of(kMath)>;
+
+  // Each lane group brings the scales of one block of 32.
+  static CK_DEVICE void multiply(const Run& weights, const uint8_t* weight_scales,
+                                 const Run& tokens, const uint8_t* token_scales, float* sums) {
+    Vector<float, 4> result;
+    __builtin_memcpy(&result, sums, sizeof(result));
+    result = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+        as_padded_vector<8>(weights), as_padded_vector<8>(tokens), result, kFormatCode<kMath>,
+        kFormatCode<kMath>, 0, weight_scales[Lanes::group()], 0, token_scales[Lanes::group()]);
+    __builtin_memcpy(sums, &result, sizeof(result));
+  }
+};
+#endif
 
 }  // namespace torch_ck::tile

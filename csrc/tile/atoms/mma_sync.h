@@ -5,6 +5,7 @@
 
 #include "core/tile_kernels.h"
 #include "tile/cuda/mma.h"
+#include "tile/cuda/packed.h"
 #include "tile/words.h"
 
 namespace torch_ck::tile {
@@ -16,6 +17,8 @@ inline constexpr Architecture kArchitecture = Architecture::kSm89;
 #else
 inline constexpr Architecture kArchitecture = Architecture::kSm80;
 #endif
+
+CK_DEVICE void keep_order() {}
 
 // The instruction gives a lane rows r and r + 8. Feeding it rows 2r and 2r + 1 in their place
 // leaves the lane with adjacent columns of the output.
@@ -51,6 +54,16 @@ struct Atom {
       mma_m16n8k16_bf16(sums, a, tokens.word);
     } else if constexpr (kMath == Math::kFloat16) {
       mma_m16n8k16_f16(sums, a, tokens.word);
+    } else if constexpr (kMath == Math::kFp8 && kArchitecture == Architecture::kSm90) {
+      // Hopper's mma.sync has no FP8. The compiler would do this too, but add four FADDs.
+      const auto widen = [](uint32_t codes, int half) { return cvt_f16x2_e4m3x2(codes, half); };
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t rows[4] = {widen(a[2 * i], 0), widen(a[2 * i + 1], 0), widen(a[2 * i], 1),
+                                  widen(a[2 * i + 1], 1)};
+        const uint32_t columns[2] = {widen(tokens[i], 0), widen(tokens[i], 1)};
+        mma_m16n8k16_f16(sums, rows, columns);
+      }
     } else if constexpr (kMath == Math::kFp8) {
       mma_m16n8k32_e4m3(sums, a, tokens.word);
     } else if constexpr (kMath == Math::kBf8) {

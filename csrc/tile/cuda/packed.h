@@ -43,10 +43,12 @@ CK_DEVICE uint32_t cvt_bf16x2_f32(float low, float high) {
   return result;
 }
 
-// From sm_89 on.
-CK_DEVICE uint32_t cvt_f16x2_e4m3x2(uint16_t codes) {
+// Converts the low or the high two bytes. From sm_89 on.
+CK_DEVICE uint32_t cvt_f16x2_e4m3x2(uint32_t codes, int half) {
+  uint16_t halves[2] = {};
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
   uint32_t result = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(halves[half]));
   return result;
 }
 

@@ -44,7 +44,8 @@ inline constexpr auto fma_bf16x2 = kFmaPair<Format::kBFloat16>;
 inline constexpr auto cvt_f16x2_f32 = kRoundPair<Format::kFloat16>;
 inline constexpr auto cvt_bf16x2_f32 = kRoundPair<Format::kBFloat16>;
 
-inline uint32_t cvt_f16x2_e4m3x2(uint16_t codes) {
+inline uint32_t cvt_f16x2_e4m3x2(uint32_t word, int half) {
+  const uint32_t codes = word >> 16 * half & 0xFFFF;
   const float* values = simulator::values_of(Format::kE4M3);
   return cvt_f16x2_f32(values[codes & 0xFF], values[codes >> 8]);
 }

@@ -7,6 +7,8 @@
 
 namespace torch_ck::tile {
 
+inline const uint8_t* pinned(const uint8_t* address) { return address; }
+
 inline void prefetch_l2(const void* address, uint32_t bytes) {
   if ((reinterpret_cast<uintptr_t>(address) | bytes) % 16 != 0) {
     simulator::fail("a prefetch is not aligned");

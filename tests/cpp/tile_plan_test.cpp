@@ -1,0 +1,158 @@
+#include "core/tile_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <limits>
+#include <set>
+
+#include "core/split_k.h"
+
+namespace torch_ck {
+namespace {
+
+constexpr int kLargest = std::numeric_limits<int>::max();
+constexpr DeviceInfo kH100{.architecture = Architecture::kSm90, .processors = 132};
+constexpr DeviceInfo kMi300{.architecture = Architecture::kGfx942, .processors = 304};
+constexpr DeviceInfo kMi355{.architecture = Architecture::kGfx950, .processors = 256};
+constexpr DeviceInfo kMi250{.architecture = Architecture::kGfx90a, .processors = 104};
+constexpr DeviceInfo kRdna3{.architecture = Architecture::kGfx11, .processors = 48};
+constexpr std::array kDevices = {kH100,
+                                 kMi300,
+                                 kMi355,
+                                 kMi250,
+                                 kRdna3,
+                                 DeviceInfo{Architecture::kSm80, 108},
+                                 DeviceInfo{Architecture::kSm89, 128},
+                                 DeviceInfo{Architecture::kGfx12, 32},
+                                 DeviceInfo{Architecture::kGfx1250, 256}};
+
+// The planner looks at addresses, never through them.
+alignas(kChunkBytes) constexpr std::array<uint8_t, kChunkBytes> kMemory{};
+
+GemmProblem gemm(int m, int n, int k, Format a = Format::kE4M3, Format b = Format::kE4M3) {
+  const auto operand = [k](Format format, int rows) {
+    return plain_operand(kMemory.data(), format, rows, int64_t{k} * bits_of(format) / 8);
+  };
+  return {.m = m, .n = n, .k = k, .a = operand(a, m), .b = operand(b, n)};
+}
+
+BlockValues scale(uint8_t row_shift, uint8_t k_shift, Format format = Format::kFloat32) {
+  return {.data = kMemory.data(), .format = format, .row_shift = row_shift, .k_shift = k_shift};
+}
+
+Recipe recipe_for(const GemmProblem& problem, const DeviceInfo& device) {
+  return plan_tiles(problem, device).kernel.recipe;
+}
+
+void expect_launchable(const GemmProblem& problem, const DeviceInfo& device) {
+  const TilePlan plan = plan_tiles(problem, device);
+  SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k
+                                  << ", split " << problem.split_k << ", " << name_of(plan.kernel));
+  EXPECT_TRUE(can_run(plan.kernel, problem, device.architecture));
+  EXPECT_TRUE(plan.slices >= 1 && plan.slices <= max_split_k(problem.k));
+  EXPECT_TRUE(problem.split_k == 0 || plan.slices == problem.split_k);
+  EXPECT_TRUE(plan.panel_tokens >= 1 && plan.panel_tokens <= problem.m);
+  EXPECT_TRUE(plan.panel_columns == problem.n || plan.panel_columns % kPanelColumnUnit == 0);
+  EXPECT_TRUE(plan.slices > 62'500 || plan.workspace_bytes() <= kWorkspaceLimit);
+  const TileShape shape = shape_of(device.architecture, plan.kernel);
+  const int64_t tiles = ceil_div<int64_t>(plan.panel_tokens, shape.tokens) *
+                        (round_up<int64_t>(plan.panel_columns, kPanelColumnUnit) / shape.rows());
+  EXPECT_LT(tiles * shape.waves() * wave_size_of(device.architecture), int64_t{1} << 32);
+}
+
+TEST(TilePlan, EverySizeAndSplitCanBeLaunched) {
+  for (const DeviceInfo& device : kDevices) {
+    for (const int m : {1, 17, 4096, kLargest}) {
+      for (const int n : {1, 576, 32768, kLargest}) {
+        for (const int k : {0, 1, 7168, 1 << 30, kLargest}) {
+          GemmProblem problem = gemm(m, n, k);
+          for (const int split_k : {0, 1, lesser(56, max_split_k(k)), max_split_k(k)}) {
+            problem.split_k = split_k;
+            expect_launchable(problem, device);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(TilePlan, Fp8IsNativeOnlyInTheGpusOwnEncoding) {
+  const GemmProblem ocp = gemm(16, 4096, 4096);
+  const GemmProblem fnuz = gemm(16, 4096, 4096, Format::kE4M3Fnuz, Format::kE4M3Fnuz);
+  EXPECT_EQ(recipe_for(ocp, kMi355), Recipe::kFp8);
+  EXPECT_EQ(recipe_for(fnuz, kMi355), Recipe::kW8A8);
+  EXPECT_EQ(recipe_for(ocp, kMi300), Recipe::kW8A8);
+  EXPECT_EQ(recipe_for(fnuz, kMi300), Recipe::kFp8);
+  EXPECT_EQ(recipe_for(ocp, kRdna3), Recipe::kW8A8);
+}
+
+TEST(TilePlan, ScalesChooseTheRecipe) {
+  GemmProblem problem = gemm(16, 4096, 4096);
+  problem.a_scale = scale(0, 7);
+  problem.b_scale = scale(4, 7);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kFp8);
+  problem.b.permutation = {.log2_repeats = 1};  // a tile now spans two blocks of scales
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kFp8RowGroups);
+  problem.a_scale = problem.b_scale = scale(0, 5, Format::kE8M0);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW8A8Fine);
+  EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kMxFp8);
+  problem.b_scale = scale(0, 4);
+  EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kGeneral);
+}
+
+TEST(TilePlan, Float16AvoidsTheMi200sFlushedSubnormals) {
+  const GemmProblem problem = gemm(1, 4096, 4096, Format::kFloat16, Format::kInt4);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4F16);
+  EXPECT_EQ(recipe_for(problem, kMi250), Recipe::kGeneral);
+}
+
+TEST(TilePlan, RaggedOrUnalignedWeightsTakeTheGeneralKernel) {
+  EXPECT_EQ(recipe_for(gemm(16, 4096, 4104), kH100), Recipe::kGeneral);
+  EXPECT_EQ(recipe_for(gemm(16, 4096, 0), kH100), Recipe::kGeneral);
+  GemmProblem problem = gemm(16, 4096, 4096);
+  problem.b.data += 1;
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kGeneral);
+}
+
+TEST(TilePlan, TileAndSplitFollowTheShape) {
+  const TilePlan decode = plan_tiles(gemm(1, 7168, 16384), kH100);
+  EXPECT_EQ(shape_of(kH100.architecture, decode.kernel).tokens, 16);
+  const TilePlan prefill =
+      plan_tiles(gemm(4096, 7168, 16384, Format::kE4M3Fnuz, Format::kE4M3Fnuz), kMi300);
+  EXPECT_EQ(prefill.kernel.tile, Tile::kPrefill);
+  EXPECT_EQ(prefill.workspace_bytes(), 0U);
+  EXPECT_GT(plan_tiles(gemm(1, 64, 1 << 20), kH100).slices, 16);
+}
+
+TEST(TilePlan, BatchInvariantIgnoresTheActivations) {
+  for (const DeviceInfo& device : kDevices) {
+    GemmProblem problem = gemm(1, 512, 7168);
+    problem.batch_invariant = true;
+    const TilePlan first = plan_tiles(problem, device);
+    for (const int m : {17, 64, 513, 1 << 20}) {
+      problem.m = m;
+      problem.a.data += 1;
+      const TilePlan plan = plan_tiles(problem, device);
+      EXPECT_EQ(plan.kernel, first.kernel);
+      EXPECT_EQ(plan.slices, first.slices);
+      EXPECT_LE(plan.workspace_bytes(), kWorkspaceLimit);
+    }
+  }
+}
+
+TEST(TilePlan, KernelsHaveDistinctNamesAndGfx950HasThemAll) {
+  std::set<std::string> names;
+  for (const TileKernel kernel : compiled_kernels(Architecture::kGfx950)) {
+    EXPECT_TRUE(names.insert(name_of(kernel)).second);
+  }
+  for (const DeviceInfo& device : kDevices) {
+    for (const TileKernel kernel : compiled_kernels(device.architecture)) {
+      EXPECT_TRUE(names.contains(name_of(kernel)));
+      EXPECT_EQ(kPanelColumnUnit % shape_of(device.architecture, kernel).rows(), 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace torch_ck
