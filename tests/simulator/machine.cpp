@@ -85,7 +85,7 @@ void* fresh_stack(int thread) {
   void** top = stacks.get() + (thread + 1) * kStackWords;
   std::fill(top - 2 - kSavedRegisters, top, nullptr);
   top[-2] = reinterpret_cast<void*>(&lane_main);
-  return top - 2 - kSavedRegisters;
+  return static_cast<void*>(top - 2 - kSavedRegisters);
 }
 
 // Runs one wave up to its next barrier. Returns whether it has more to do.

@@ -2,10 +2,16 @@
 // none of ROCm's device libraries.
 #pragma once
 
-// The compiler's kernel stubs call hipLaunchKernel.
-#include <hip/hip_runtime_api.h>
-
+#include <cstddef>
 #include <cstdint>
+
+// The compiler's kernel stubs need this declared. HIP's own header would define __device__, upon
+// which Clang's <new> asks for the device libraries' malloc.
+struct dim3 {
+  uint32_t x, y, z;
+};
+extern "C" int hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, void* stream);
 
 // A processor is a CU on CDNA and a pair of them on RDNA: four SIMDs either way.
 #define CK_KERNEL(threads, blocks)                                  \
