@@ -16,6 +16,8 @@ export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${JOBS:-$(nproc)}
 export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 # Steps share the cores, so idle threads must not spin.
 export OMP_WAIT_POLICY=passive
+# Without cached bytecode every process compiles PyTorch and Transformers anew.
+unset PYTHONDONTWRITEBYTECODE
 
 torch_root() {
   python -c 'from importlib.util import find_spec; print(*find_spec("torch").submodule_search_locations)'
