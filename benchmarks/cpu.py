@@ -6,6 +6,7 @@ TORCH_CK_CPU picks the instruction set. docs/cpu.md explains the method.
 """
 
 import argparse
+import copy
 import dataclasses
 import itertools
 import statistics
@@ -236,6 +237,34 @@ class Bench:
         for name, call in calls.items():
             print_row(name, milliseconds(call, copies, self.options.budget))
 
+    def model(self) -> None:
+        """The demo's model with random weights, so that nothing is downloaded."""
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        config = LlamaConfig(
+            vocab_size=49152,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_hidden_layers=30,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+        )
+        models = {"bfloat16": LlamaForCausalLM(config).bfloat16().eval()}
+        for scheme in ("fp8-block", "int4-group"):
+            models[scheme] = torch_ck.quantize_model(copy.deepcopy(models["bfloat16"]), scheme)
+        prompt = torch.randint(config.vocab_size, (1, 32))
+        tokens = 24
+
+        def speed(model: LlamaForCausalLM) -> float:
+            start = time.perf_counter()
+            model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
+            return tokens / (time.perf_counter() - start)
+
+        rounds = [[speed(model) for model in models.values()] for _ in range(3)]
+        print_header("SmolLM2-135M's shapes", *models)
+        print_row("tokens/s", *map(max, zip(*rounds, strict=True)))
+
 
 def print_row(*cells: str | float) -> None:
     texts = (cell if isinstance(cell, str) else f"{cell:.3g}" for cell in cells)
@@ -249,7 +278,7 @@ def print_header(*names: str) -> None:
 
 
 def main() -> None:
-    parts = ["memory", "shapes", "small", "scaling", "quantize"]
+    parts = ["memory", "shapes", "small", "scaling", "quantize", "model"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="NxK")

@@ -23,7 +23,12 @@ def set_threads():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_height_of_register_tile(family):
-    check_all(every(FAMILIES[family], m=range(1, 18), n=[80], layout=["preshuffled"]), CPU)
+    check_all(
+        every(
+            FAMILIES[family], m=[*range(1, 13), 16, 17, 32, 33, 49], n=[80], layout=["preshuffled"]
+        ),
+        CPU,
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,11 +90,12 @@ def test_a_zero_point_may_be_any_byte(m, zero):
     problem.check()
 
 
-def test_a_long_sum_does_not_drift():
+@pytest.mark.parametrize("split_k", [None, 1])
+def test_a_long_sum_does_not_drift(split_k):
     k = 1 << 25
     a = torch.full((1, k), 127, dtype=torch.int8)
     scale = torch.tensor(0.3)
-    out = quant_gemm(a, a, None, scale, out_dtype=torch.float32)
+    out = quant_gemm(a, a, None, scale, out_dtype=torch.float32, split_k=split_k)
     assert out.item() == pytest.approx(127 * 127 * k * scale.item(), rel=2**-12)
 
 

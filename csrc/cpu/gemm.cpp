@@ -114,7 +114,8 @@ class Worker {
       Product product = pack_activations(pass, span);
       for (int column = 0; column < pass.columns; column += plan_.panel_columns) {
         product.sums = sums + column;
-        multiply_columns(product, pass.first_column + column, span);
+        multiply_columns(product, pass.first_column + column, span,
+                         column + plan_.panel_columns == pass.columns);
       }
     }
   }
@@ -147,43 +148,41 @@ class Worker {
             .sums_stride = scratch_.sums_stride};
   }
 
-  // The step that starts `k` elements into the span. Tiles stream in one go, up to a ragged end.
+  // The step that starts `k` elements into the span.
   [[nodiscard]] Span step_at(Span span, int k) const {
-    const Span rest{span.begin + k, span.depth - k};
-    if (!plan_.stream || !problem_.b.preshuffled) {
-      return {rest.begin, std::min(rest.depth, plan_.step)};
-    }
-    if (lies_in_tiles(problem_.b, rest) || rest.depth < kBlockK) return rest;
-    return {rest.begin, rest.depth / kBlockK * kBlockK};
+    return {span.begin + k, std::min(span.depth - k, plan_.step)};
   }
 
-  void multiply_columns(const Product& whole, int64_t first_column, Span span) {
+  void multiply_columns(const Product& whole, int64_t first_column, Span span, bool last) {
     const Operand& b = problem_.b;
     const int columns = plan_.panel_columns;
     const Factors scales = b_scales_.read(first_column, span);
     const Factors zeros = problem_.b_zero.present() ? b_zeros_.read(first_column, span) : Factors{};
-    for (int k = 0; k < span.depth;) {
+    for (int k = 0; k < span.depth; k += plan_.step) {
       const Span step = step_at(span, k);
       Product product = whole;
       product.depth = round_up(step.depth, kSmallestGroup);
       product.a += k / kernels_.per_word;
       product.a_scales = whole.a_scales.from(k, 0);
       product.b_scales = scales.from(k, 0);
-      for (int column = 0; column < columns; column += kTileRows) {
-        const Tiles tiles{weight_tiles(b, first_column + column, step, scratch_.staging), b.format,
-                          zeros.from(k, column)};
-        if (plan_.stream) {
-          kernels_.stream(product, tiles);
-        } else {
-          kernels_.expand(tiles, product.depth, scratch_.panel + column, columns);
-        }
+      Lookahead next;
+      if (k + plan_.step < span.depth) {
+        next = lookahead(b, first_column, columns, step_at(span, k + plan_.step));
+      } else if (!last) {
+        next = lookahead(b, first_column + columns, columns, step_at(span, 0));
       }
-      k += step.depth;
-      if (plan_.stream) continue;
-      kernels_.multiply(product, scratch_.panel,
-                        k < span.depth
-                            ? lookahead(b, first_column, columns, step_at(span, k))
-                            : lookahead(b, first_column + columns, columns, step_at(span, 0)));
+      const auto tiles_at = [&](int column) {
+        return Tiles{weight_tiles(b, first_column + column, step, scratch_.staging), b.format,
+                     zeros.from(k, column)};
+      };
+      if (plan_.stream) {
+        kernels_.stream(product, tiles_at(0), next);
+        continue;
+      }
+      for (int column = 0; column < columns; column += kTileRows) {
+        kernels_.expand(tiles_at(column), product.depth, scratch_.panel + column, columns);
+      }
+      kernels_.multiply(product, scratch_.panel, next);
     }
   }
 

@@ -80,11 +80,11 @@ struct Choice {
     kernels = automatic ? best_kernels() : kernels_named(forced);
     if (automatic || kernels != nullptr) return;
     const bool known = std::ranges::find(kNames, forced) != kNames.end();
-    std::snprintf(
-        refusal.data(), refusal.size(),
-        "none: torch_ck: TORCH_CK_CPU is '%.64s'%s. Unset it to use %s", forced,
-        known ? ", which this machine cannot run" : "; expected portable, avx2, avx512 or amx",
-        best_kernels()->name);
+    std::snprintf(refusal.data(), refusal.size(),
+                  "none: torch_ck: TORCH_CK_CPU is '%.64s'%s. Unset it to use %s", forced,
+                  known ? ", which this CPU lacks or may not use"
+                        : "; expected portable, avx2, avx512 or amx",
+                  best_kernels()->name);
   }
 };
 

@@ -52,13 +52,23 @@ struct Product {
   int64_t sums_stride = 0;
 };
 
-// The weights that the next panel needs: `pieces` pieces of kTileBytes, dealt out in turn to
-// 2^log2_streams streams that lie `stride` bytes apart.
+// The weights of the next step, which a microkernel fetches as it goes, since a burst would stall.
+// They are 2^log2_runs runs of `bytes` bytes: a core draws more from memory by reading several.
 struct Lookahead {
   const uint8_t* data = nullptr;
   int64_t stride = 0;
-  int log2_streams = 0;
-  int pieces = 0;
+  int log2_runs = 0;
+  int bytes = 0;
+
+  // Fetches the piece of that number, if there is one. Pieces go round the runs.
+  template <int kPieceBytes>
+  __attribute__((always_inline)) void fetch(int piece) const {
+    const int offset = (piece >> log2_runs) * kPieceBytes;
+    if (offset >= bytes) return;
+    const uint8_t* start = data + (piece & ((1 << log2_runs) - 1)) * stride + offset;
+    for (int byte = 0; byte < kPieceBytes; byte += kCacheLine)
+      __builtin_prefetch(start + byte, 0, 2);
+  }
 };
 
 // The microkernels built on one dot-product instruction.
@@ -75,9 +85,9 @@ struct GemmKernels {
   // Decodes whole chunks, unscaled, into lines of 16 words that lie `stride` words apart.
   void (*expand)(const Tiles& tiles, int depth, void* lines, int64_t stride);
   // Multiplies by a panel that expand() has filled. A row's bits depend on no other row.
-  void (*multiply)(const Product& product, const Word* panel, Lookahead next);
+  void (*multiply)(const Product& product, const Word* panel, const Lookahead& next);
   // Multiplies by weights of at most 8 bits, decoded in registers. A group is whole chunks.
-  void (*stream)(const Product& product, const Tiles& tiles);
+  void (*stream)(const Product& product, const Tiles& tiles, const Lookahead& next);
   // If there are any, a thread calls these before and after it uses multiply().
   void (*enter)() = nullptr;
   void (*leave)() = nullptr;

@@ -65,24 +65,31 @@ void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const
   const Format a = problem.a.format;
   const Format b = problem.b.format;
   const bool quantized = bits_of(b) <= 8;
-  const bool may_stream = quantized && !problem.batch_invariant &&
-                          problem.m <= set.float32->stream_rows &&
-                          bytes_of(b, plan.group) >= kChunkBytes;
-  const auto takes_groups = [&](const GemmKernels* kernels) {
-    return kernels != nullptr && (may_stream || plan.group >= kernels->smallest_group);
+  const auto streams = [&](const GemmKernels* kernels) {
+    return quantized && !problem.batch_invariant && problem.m <= kernels->stream_rows &&
+           bytes_of(b, plan.group) >= kChunkBytes;
   };
-  // The choice must not follow from other rows' values if a row's bits are to be its own.
-  const bool may_pair = quantized && takes_groups(set.bfloat16) && a != Format::kFloat16 &&
-                        !(problem.batch_invariant && a == Format::kBFloat16);
-  // Both shortcuts lose subnormals: vdpbf16ps flushes them, and stream() scales weights down.
-  const bool tiny = (may_stream || may_pair) && has_tiny_activations(problem, set, pool);
-  plan.stream = may_stream && !tiny;
-  if (takes_groups(set.int8) && a == Format::kInt8 && b == Format::kInt8) {
+  const auto fits = [&](const GemmKernels* kernels) {
+    return kernels != nullptr && (streams(kernels) || plan.group >= kernels->smallest_group);
+  };
+  const bool exact_as_pairs = quantized && a != Format::kFloat16;
+  // Under batch_invariant, no row's values may choose the kernels of another.
+  const bool may_be_tiny = problem.batch_invariant && a == Format::kBFloat16;
+  // INT8 converts to float32 more cheaply, which is what counts for a single row.
+  const bool cheaper_as_floats = b == Format::kInt8 && problem.m == 1 && streams(set.float32);
+
+  plan.kernels = set.float32;
+  if (a == Format::kInt8 && b == Format::kInt8 && fits(set.int8)) {
     plan.kernels = set.int8;
-  } else if (may_pair && !tiny && !has_large_zero_points(problem)) {
+  } else if (exact_as_pairs && !may_be_tiny && !cheaper_as_floats && fits(set.bfloat16) &&
+             !has_large_zero_points(problem)) {
     plan.kernels = set.bfloat16;
-  } else {
+  }
+  plan.stream = streams(plan.kernels);
+  // Both lose subnormals: bfloat16 instructions flush them, and stream() scales weights down.
+  if ((plan.stream || plan.kernels == set.bfloat16) && has_tiny_activations(problem, set, pool)) {
     plan.kernels = set.float32;
+    plan.stream = false;
   }
 }
 
@@ -114,7 +121,7 @@ Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const Thre
   Plan plan;
   const int finest = std::min(problem.a_scale.k_shift, problem.b_scale.k_shift);
   plan.group = static_cast<int>(std::min<int64_t>(int64_t{1} << finest, kBlockK));
-  plan.slices = problem.split_k != 0 ? problem.split_k : 1 + problem.k / kLongestSlice;
+  plan.slices = std::max(problem.split_k, 1 + problem.k / kLongestSlice);
   choose_kernels(problem, set, pool, plan);
   cut_output(problem, std::max(pool.threads, 1), plan);
 

@@ -26,7 +26,7 @@ struct Plan {
   int pass_cells = 0;     // the most cells whose sums a worker holds at once
   int span = 0;           // the most elements of K that it packs at once
   int panel_columns = 0;  // one tile's when streaming
-  int step = 0;           // the most elements of K in a panel, or in a copy of plain weights
+  int step = 0;           // the most that one call of a microkernel takes
 };
 
 Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool);

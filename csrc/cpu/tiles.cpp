@@ -11,26 +11,17 @@ namespace torch_ck::cpu {
 namespace {
 
 constexpr int kBlockShift = std::countr_zero(unsigned{kBlockK});
+constexpr int kTileShift = std::countr_zero(unsigned{kTileRows});
+constexpr int kLog2RunsOfOneTile = 2;
 
-// Copies whole chunks of one row into its place in consecutive tiles, and asks for the bytes that
-// lie `ahead` of them.
-void copy_chunks(const uint8_t* row, int64_t chunk_stride, int64_t chunks, int64_t ahead,
-                 uint8_t* place) {
-  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const uint8_t* source = row + chunk * chunk_stride;
-    if (chunk % (kCacheLine / kChunkBytes) == 0) __builtin_prefetch(source + ahead, 0, 2);
-    std::memcpy(place + chunk * kTileBytes, source, kChunkBytes);
+// Copies bytes of one row into its place in consecutive tiles, with zeros after them.
+void copy_row(const uint8_t* row, int64_t chunk_stride, int64_t bytes, uint8_t* place) {
+  for (; bytes >= kChunkBytes; bytes -= kChunkBytes, row += chunk_stride, place += kTileBytes) {
+    std::memcpy(place, row, kChunkBytes);
   }
-}
-
-// The same for any number of bytes, with zeros after them.
-void copy_row(const uint8_t* row, int64_t chunk_stride, int64_t bytes, int64_t ahead,
-              uint8_t* place) {
-  const int64_t chunks = bytes / kChunkBytes;
-  copy_chunks(row, chunk_stride, chunks, ahead, place);
-  if (bytes % kChunkBytes == 0) return;
-  std::memset(place + chunks * kTileBytes, 0, kChunkBytes);
-  std::memcpy(place + chunks * kTileBytes, row + chunks * chunk_stride, bytes % kChunkBytes);
+  if (bytes == 0) return;
+  std::memset(place, 0, kChunkBytes);
+  std::memcpy(place, row, bytes);
 }
 
 const uint8_t* span_start(const Operand& b, int64_t row, Span span) {
@@ -46,30 +37,28 @@ int line_count(int depth, int shift) { return ((std::max(depth, 1) - 1) >> shift
 
 }  // namespace
 
-bool lies_in_tiles(const Operand& b, Span span) {
-  return b.preshuffled && bytes_of(b.format, span.depth) % kChunkBytes == 0;
-}
-
 const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint8_t* staging) {
-  if (lies_in_tiles(b, span)) {
+  const int64_t bytes = bytes_of(b.format, span.depth);
+  if (b.preshuffled && bytes % kChunkBytes == 0) {
     return span_start(b, std::min(first_row, b.stored_rows - kTileRows), span);
   }
-  const int64_t bytes = bytes_of(b.format, span.depth);
   for (int64_t lane = 0; lane < kTileRows; ++lane) {
     const uint8_t* row = span_start(b, std::min(first_row + lane, b.stored_rows - 1), span);
-    copy_row(row, b.chunk_stride, bytes, bytes, staging + lane * kChunkBytes);
+    copy_row(row, b.chunk_stride, bytes, staging + lane * kChunkBytes);
   }
   return staging;
 }
 
 Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span) {
   if (first_row >= b.stored_rows) return {};
-  const int streams = b.preshuffled ? rows / kTileRows : rows;
-  const int64_t stream_bytes = bytes_of(b.format, span.depth) * (b.preshuffled ? kTileRows : 1);
-  return {.data = span_start(b, first_row, span),
-          .stride = b.preshuffled ? b.tile_stride : b.row_stride,
-          .log2_streams = std::countr_zero(static_cast<unsigned>(streams)),
-          .pieces = streams * ceil_div(static_cast<int>(stream_bytes), kTileBytes)};
+  const uint8_t* start = span_start(b, first_row, span);
+  const auto row_bytes = static_cast<int>(bytes_of(b.format, span.depth));
+  const int log2_rows = std::countr_zero(static_cast<unsigned>(rows));
+  if (!b.preshuffled) return {start, b.row_stride, log2_rows, row_bytes};
+  const int tile_bytes = row_bytes * kTileRows;
+  if (rows > kTileRows) return {start, b.tile_stride, log2_rows - kTileShift, tile_bytes};
+  const int run_bytes = round_up(tile_bytes >> kLog2RunsOfOneTile, kTileBytes);
+  return {start, run_bytes, kLog2RunsOfOneTile, run_bytes};
 }
 
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
@@ -162,9 +151,9 @@ void PanelFactors::transpose_tile(int64_t first_row, Span span, int lines, float
   const uint8_t* last = address_of(values_, problem_.n - 1, problem_.k - 1);
   for (int64_t lane = 0; lane < kTileRows; ++lane) {
     const uint8_t* row = address_of(values_, column_of(first_row + lane), span.begin);
+    for (int64_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + ahead + byte);
     // Whole chunks copy faster, and the lines that their excess fills are never used.
-    copy_row(row, kChunkBytes, whole <= last - row ? whole : bytes, ahead,
-             staging_ + lane * kChunkBytes);
+    copy_row(row, kChunkBytes, whole <= last - row ? whole : bytes, staging_ + lane * kChunkBytes);
   }
   set_.float32->expand({.data = staging_, .format = values_.format}, lines, out, columns_);
 }

@@ -15,12 +15,10 @@ struct Span {
   int depth = 0;
 };
 
-// Whether the microkernels can read these weights where they lie.
-bool lies_in_tiles(const Operand& b, Span span);
-
 // Sixteen stored rows as tiles: in place, or copied into `staging`. Rows past the last repeat it.
 const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint8_t* staging);
 
+// `rows` is a power of two.
 Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span);
 
 // Decodes the values of consecutive rows at one place in K.

@@ -67,11 +67,10 @@ struct TileKernels {
     std::array<Floats, 2> b_scales{};
     float* totals = nullptr;
     int64_t stride = 0;
-    int64_t row = 0;
     int64_t rows = 0;
 
-    CK_INLINE void drain(int count) {
-      for (const int64_t end = std::min(row + count, rows); row < end; ++row) {
+    CK_INLINE void drain() const {
+      for (int64_t row = 0; row < rows; ++row) {
         const float a_scale = a_scales != nullptr ? a_scales[row] : 1.0F;
         CK_UNROLL for (int64_t half = 0; half < 2; ++half) {
           Vectors::accumulate(totals + row * stride + half * kTileRows,
@@ -126,11 +125,10 @@ struct TileKernels {
 
   // The vector units scale one block while the tiles work on the next. Tiles are zero between
   // calls.
-  static void multiply(const Product& whole, const Word* panel, Lookahead next) {
+  static void multiply(const Product& whole, const Word* panel, const Lookahead& next) {
     const Product product = whole;
     const int steps = ceil_div(product.depth, kTileDepth) * ceil_div(product.rows, kBlock) * 2;
-    const int pieces_per_step = ceil_div(next.pieces, steps);
-    const int rows_per_step = ceil_div(kBlock * kTileDepth, product.group);
+    const int pieces_per_step = ceil_div(next.bytes << next.log2_runs, steps * kTileBytes);
     std::array<Sums, 2 * kBlock> sums;
     Pending pending;
     int piece = 0;
@@ -143,12 +141,9 @@ struct TileKernels {
           for (int64_t word = k / Dot::kPerWord; word * Dot::kPerWord < end; word += kTileRows) {
             add_tiles(a + word, product.a_stride, panel + word * Vectors::kColumns + column,
                       rows > kTileRows);
-            pending.drain(rows_per_step);
-            for (int i = 0; i < pieces_per_step && piece < next.pieces; ++i) {
-              Vectors::prefetch_piece(next, piece++);
-            }
+            for (int i = 0; i < pieces_per_step; ++i) next.fetch<kTileBytes>(piece++);
           }
-          pending.drain(kBlock);
+          pending.drain();
           store_and_clear<0>(sums.data());
           if (rows > kTileRows) store_and_clear<2>(&sums[kBlock]);
           const float* b_scales = product.b_scales.at(k) + column;
@@ -161,12 +156,13 @@ struct TileKernels {
         }
       }
     }
-    pending.drain(kBlock);
+    pending.drain();
   }
 
   static constexpr GemmKernels kTable = [] {
     GemmKernels table = Vectors::kTable;
     table.rows = kBlock;
+    table.stream_rows = 2;
     table.smallest_group = kTileDepth;
     table.expand = expand;
     table.multiply = multiply;

@@ -40,6 +40,7 @@ template <int kWordsOfQuarter>
 struct WordDecoder {
   static constexpr int kWords = kWordsOfQuarter;
   static constexpr float kGain = 1.0F;
+  static constexpr bool kStreams = true;
 
   CK_INLINE static auto quarters(const uint8_t* rows) { return Avx512::transpose_words(rows); }
 };
@@ -154,11 +155,6 @@ struct Bfloat16Dot {
     }
   }
 
-  template <typename Body>
-  CK_INLINE static void with_quantized_decoder(const Tiles& tiles, Body body) {
-    with_decoder(tiles, body);
-  }
-
   static void pack(const uint8_t* row, Format format, int depth, Format weights, Word* words) {
     const bool interleave = bits_of(weights) == 4;
     const auto put = [&](int64_t k, Bits values) {
@@ -222,11 +218,6 @@ struct Int8Dot {
   template <typename Body>
   CK_INLINE static void with_decoder(const Tiles& /*tiles*/, Body body) {
     body(Decoder{});
-  }
-
-  template <typename Body>
-  CK_INLINE static void with_quantized_decoder(const Tiles& tiles, Body body) {
-    with_decoder(tiles, body);
   }
 
   static void pack(const uint8_t* row, Format /*format*/, int depth, Format /*weights*/,

@@ -2,7 +2,7 @@
 //
 // A decoder reads a tile in two steps. quarters() transposes, so that vector j holds bytes 4j to
 // 4j + 3 of each row. words() turns one such vector into vectors with one row to a lane. They are
-// the true values divided by kGain.
+// the true values divided by kGain. kStreams tells whether stream() is compiled for it.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -77,6 +77,8 @@ struct FloatDecoder {
 
   static constexpr int kWords = 32 / bits_of(kFormat);
   static constexpr float kGain = gain_over_float16(kFormat);
+  static constexpr bool kStreams =
+      is_fp8(kFormat) || kFormat == Format::kInt8 || kFormat == Format::kFp4;
 
   CK_INLINE static auto quarters(const uint8_t* rows) {
     if constexpr (is_fp8(kFormat) || kFormat == Format::kFp4 || kFormat == Format::kFloat16) {
@@ -128,6 +130,7 @@ struct FloatDecoder<Simd, Format::kInt4> {
 
   static constexpr int kWords = 8;
   static constexpr float kGain = 1.0F;
+  static constexpr bool kStreams = true;
 
   std::array<Floats, 4> offsets;
 

@@ -32,16 +32,10 @@ struct FloatDot {
   }
 
   template <typename Body>
-  CK_INLINE static void with_quantized_decoder(const Tiles& tiles, Body body) {
-    with_format<kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kInt8, kInt4, kFp4>(
-        tiles.format, [&](auto tag) { body(FloatDecoder<Simd, tag.value>{}); });
-  }
-
-  template <typename Body>
   CK_INLINE static void with_decoder(const Tiles& tiles, Body body) {
-    with_quantized_decoder(tiles, body);
-    with_format<kFloat32, kBFloat16, kFloat16, kE8M0, kUInt8>(
-        tiles.format, [&](auto tag) { body(FloatDecoder<Simd, tag.value>{}); });
+    with_format<kFloat32, kBFloat16, kFloat16, kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kInt8, kInt4,
+                kFp4, kE8M0, kUInt8>(tiles.format,
+                                     [&](auto tag) { body(FloatDecoder<Simd, tag.value>{}); });
   }
 };
 

@@ -8,9 +8,6 @@
 
 namespace torch_ck::cpu {
 
-// Far enough to cover the latency of memory, and to cross into the next page in time.
-inline constexpr int kPrefetchBytes = 4096;
-
 template <typename Dot>
 struct Microkernels {
   using Simd = typename Dot::Simd;
@@ -73,7 +70,8 @@ struct Microkernels {
   // Adds one group of kLanes columns. With fewer than kRows rows, the last is computed again.
   template <int kRows, typename Decoder>
   CK_INLINE static void stream_group(const Decoder& decoder, const Product& product,
-                                     const uint8_t* tile, int k, int lane) {
+                                     const uint8_t* tile, int k, int lane, const Lookahead& next,
+                                     int& piece) {
     // Independent sums hide the instruction's latency.
     constexpr int kChains = kRows == 1 ? 4 : 2;
     constexpr int kChunkWords = kQuarters * Decoder::kWords;
@@ -87,9 +85,7 @@ struct Microkernels {
       CK_UNROLL for (int chain = 1; chain < kChains; ++chain) sums[row][chain] = Sums{};
     }
     for (int64_t first = 0; first * Dot::kPerWord < depth; first += kChunkWords) {
-      CK_UNROLL for (int byte = 0; byte < kLanes * kChunkBytes; byte += kCacheLine) {
-        __builtin_prefetch(tile + kPrefetchBytes + byte, 0, 2);
-      }
+      next.fetch<kLanes * kChunkBytes>(piece++);
       const auto quarters = Decoder::quarters(tile);
       CK_UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) {
         const auto words = decoder.words(quarters[quarter]);
@@ -115,35 +111,30 @@ struct Microkernels {
   }
 
   template <int kRows, typename Decoder>
-  static void stream_with(Decoder decoder, const Product product, const Tiles tiles) {
+  static void stream_with(Decoder decoder, const Product product, const Tiles tiles,
+                          const Lookahead next) {
+    int piece = 0;
     for (int k = 0; k < product.depth; k += product.group) {
       const uint8_t* tile = tiles.data + int64_t{k / kChunkDepth<Decoder>} * kTileBytes;
-      _Pragma("GCC unroll 1") for (int lane = 0; lane < kTileRows; lane += kLanes) {
+      CK_NO_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
         read_zeros(decoder, tiles, k, lane);
-        stream_group<kRows>(decoder, product, tile + int64_t{lane} * kChunkBytes, k, lane);
+        stream_group<kRows>(decoder, product, tile + int64_t{lane} * kChunkBytes, k, lane, next,
+                            piece);
       }
     }
   }
 
   template <int kRows = Simd::kStreamRows>
-  static void stream(const Product& product, const Tiles& tiles) {
+  static void stream(const Product& product, const Tiles& tiles, const Lookahead& next) {
     if constexpr (kRows > 1) {
-      if (product.rows <= kRows / 2) return stream<kRows / 2>(product, tiles);
+      if (product.rows <= kRows / 2) return stream<kRows / 2>(product, tiles, next);
     }
-    Dot::with_quantized_decoder(tiles,
-                                [&](auto decoder) { stream_with<kRows>(decoder, product, tiles); });
+    Dot::with_decoder(tiles, [&]<typename Decoder>(Decoder decoder) {
+      if constexpr (Decoder::kStreams) stream_with<kRows>(decoder, product, tiles, next);
+    });
   }
 
-  CK_INLINE static void prefetch_piece(const Lookahead& next, int piece) {
-    const uint8_t* start = next.data + (piece & ((1 << next.log2_streams) - 1)) * next.stride +
-                           int64_t{piece >> next.log2_streams} * kTileBytes;
-    CK_UNROLL for (int byte = 0; byte < kTileBytes; byte += kCacheLine) {
-      __builtin_prefetch(start + byte, 0, 2);
-    }
-  }
-
-  // Multiplies kRows rows by the panel. It fetches pieces of the next panel's weights on the way,
-  // since a burst of them would stall, and returns the first piece left to fetch.
+  // Multiplies kRows rows by the panel, and returns the first piece of `next` left to fetch.
   template <int kRows>
   static int multiply_rows(const Product product, int first_row, const Word* panel,
                            const Lookahead& next, int piece) {
@@ -166,7 +157,7 @@ struct Microkernels {
       int64_t first = k / Dot::kPerWord;
       const int64_t end = first + depth / Dot::kPerWord;
       do {
-        if (piece < next.pieces) prefetch_piece(next, piece++);
+        next.fetch<kTileBytes>(piece++);
         CK_UNROLL for (int word = 0; word < kUnrolled; ++word, panel += kColumns) {
           CK_UNROLL for (int row = 0; row < kRows; ++row) {
             const Ints left = word_at(a[row] + first + word);
@@ -201,7 +192,7 @@ struct Microkernels {
     if constexpr (kRows > 1) multiply_from<kRows - 1>(row, product, panel, next, piece);
   }
 
-  static void multiply(const Product& product, const Word* panel, Lookahead next) {
+  static void multiply(const Product& product, const Word* panel, const Lookahead& next) {
     multiply_from(0, product, panel, next, 0);
   }
 

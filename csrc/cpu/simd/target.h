@@ -37,4 +37,9 @@
 
 // Arrays of vectors stay in registers only if every index is a constant.
 #define CK_INLINE __attribute__((always_inline)) inline
+#define CK_NO_UNROLL CK_PRAGMA(GCC unroll 1)
+#ifdef __SANITIZE_ADDRESS__
+#define CK_UNROLL  // instrumenting every copy of a loop's body takes minutes
+#else
 #define CK_UNROLL CK_PRAGMA(GCC unroll 16)
+#endif
