@@ -9,6 +9,7 @@ import argparse
 import copy
 import dataclasses
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,9 @@ SHAPES = ["4096x4096", "14336x4096", "4096x14336"]
 SMALL_SHAPES = ["192x576", "576x576", "1536x576", "576x1536"]
 MIB = 1 << 20
 CHECKED_COLUMNS = 128
+
+# Weights, and the calls to time on copies of them.
+Entry = tuple[Sequence[Tensor], Sequence[Callable[..., Tensor]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +85,9 @@ class Arena:
 def milliseconds(
     call: Callable[..., object], copies: Iterator[list[Tensor]], budget: float
 ) -> float:
-    """The median over at least five calls, after one that is not counted."""
+    """The median over at least three calls, after one that is not counted."""
     times: list[float] = []
-    while len(times) < 6 or sum(times[1:]) < budget:
+    while len(times) < 4 or sum(times[1:]) < budget:
         weights = next(copies)
         start = time.perf_counter()
         call(*weights)
@@ -143,48 +147,61 @@ def peer(weight: Tensor, name: str) -> Contender:
     return Contender([weight.to(dtype)], bind)
 
 
+def bound_to(contender: Contender, inputs: Sequence[Tensor]) -> Entry:
+    return contender.weights, [contender.bind(x) for x in inputs]
+
+
+def reading(size: int) -> Entry:
+    """PyTorch's reductions over that many bytes, of which the fastest counts."""
+    return [torch.zeros(size // 8, dtype=torch.int64)], [
+        torch.sum,
+        lambda w: w.view(torch.float32).sum(),
+        lambda w: w.view(torch.int32).max(),
+    ]
+
+
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.arena = Arena()
 
-    def times(self, contender: Contender, inputs: Sequence[Tensor]) -> list[float]:
-        copies = self.arena.copies(contender.weights)
-        return [milliseconds(contender.bind(x), copies, self.options.budget) for x in inputs]
-
-    def read_once(self, n: int, k: int) -> float:
-        """The fastest of PyTorch's reductions over the bytes of an 8-bit weight."""
-        copies = self.arena.copies([torch.zeros(n * k // 8, dtype=torch.int64)])
-        reductions = (
-            torch.sum,
-            lambda w: w.view(torch.float32).sum(),
-            lambda w: w.view(torch.int32).max(),
-        )
-        return min(milliseconds(call, copies, self.options.budget) for call in reductions)
+    def times(self, entries: dict[str, Entry]) -> dict[str, list[float]]:
+        """Each call's best round. Entries take turns, so that a busy spell spares none of them."""
+        best = {name: [math.inf] * len(calls) for name, (_, calls) in entries.items()}
+        for _ in range(self.options.rounds):
+            for name, (weights, calls) in entries.items():
+                copies = self.arena.copies(weights)
+                for i, call in enumerate(calls):
+                    took = milliseconds(call, copies, self.options.budget)
+                    best[name][i] = min(best[name][i], took)
+        return best
 
     def gemm(self, shape: str, rows: Sequence[int]) -> None:
         n, k = map(int, shape.split("x"))
         weight = torch.randn(n, k, dtype=torch.bfloat16)
         inputs = [torch.randn(m, k, dtype=torch.bfloat16) for m in rows]
-        print_header(f"{shape}, ms", *(f"M={m}" for m in rows), "against the peers")
-        peers = {"read": [self.read_once(n, k)]}
-        peers["bfloat16"] = self.times(peer(weight, "bfloat16"), inputs)
+        peers = {"read": reading(n * k), "bfloat16": bound_to(peer(weight, "bfloat16"), inputs)}
         # These are compared at the first M alone; the packed kernels take seconds at the last.
         for name in ["float32", "int8pack"] + ["int4pack"] * (k % 128 == 0):
-            peers[name] = self.times(peer(weight, name), inputs[:1])
-        for name, times in peers.items():
-            print_row(name, *times, *[""] * (len(rows) + 1 - len(times)))
-        for name in self.options.schemes:
-            times = self.times(ours(weight, SCHEMES[name], self.options.layout), inputs)
-            speedups = " ".join(
-                f"{b / t:.2f}" for b, t in zip(peers["bfloat16"], times, strict=True)
-            )
-            notes = [f"{speedups} x bfloat16"]
+            peers[name] = bound_to(peer(weight, name), inputs[:1])
+        schemes = {
+            name: bound_to(ours(weight, SCHEMES[name], self.options.layout), inputs)
+            for name in self.options.schemes
+        }
+        times = self.times(peers | schemes)
+        times["read"] = [min(times["read"])]
+
+        print_header(f"{shape}, ms", *(f"M={m}" for m in rows), "speed against the peers")
+        for name in peers:
+            print_row(name, *times[name], *[""] * (len(rows) + 1 - len(times[name])))
+        for name in schemes:
+            pairs = zip(times["bfloat16"], times[name], strict=True)
+            notes = [" ".join(f"{theirs / own:.2f}" for theirs, own in pairs) + " x bfloat16"]
             if (rival := PACKED_PEERS.get(name[:4], "float32")) in peers:
-                notes.append(f"{peers[rival][0] / times[0]:.2f} x {rival}")
+                notes.append(f"{times[rival][0] / times[name][0]:.2f} x {rival}")
             if name == "fp8-block":
-                notes.append(f"{times[0] / peers['read'][0]:.2f} reads")
-            print_row(name, *times, "; ".join(notes))
+                notes.append(f"takes {times[name][0] / times['read'][0]:.2f} reads")
+            print_row(name, *times[name], "; ".join(notes))
 
     def shapes(self) -> None:
         for shape in self.options.shapes:
@@ -195,15 +212,17 @@ class Bench:
             self.gemm(shape, [1])
 
     def scaling(self) -> None:
-        def times(n: int, k: int) -> list[float]:
+        entries = {}
+        for n, k in ((2048, 2048), (20480, 2048), (2048, 20480)):
             weight = torch.randn(n, k, dtype=torch.bfloat16)
             inputs = [torch.randn(m, k, dtype=torch.bfloat16) for m in self.options.m]
-            return self.times(ours(weight, SCHEMES["fp8-block"], self.options.layout), inputs)
-
-        print_header("fp8-block time, over 2048x2048's", *(f"M={m}" for m in self.options.m))
-        base = times(2048, 2048)
-        for n, k in ((20480, 2048), (2048, 20480)):
-            print_row(f"{n}x{k}", *(t / b for t, b in zip(times(n, k), base, strict=True)))
+            contender = ours(weight, SCHEMES["fp8-block"], self.options.layout)
+            entries[f"{n}x{k}"] = bound_to(contender, inputs)
+        times = self.times(entries)
+        base = times.pop("2048x2048")
+        print_header("fp8-block's time over 2048x2048's", *(f"M={m}" for m in self.options.m))
+        for name, row in times.items():
+            print_row(name, *(t / b for t, b in zip(row, base, strict=True)))
 
     def memory(self) -> None:
         """The growth of the process's peak resident memory over one call, on Linux."""
@@ -217,7 +236,7 @@ class Bench:
         Path("/proc/self/clear_refs").write_text("5")
         before = peak()
         torch.ops.ck.quant_gemm_out(out, a, b)
-        print(f"\nscratch at M=512, 14336x14336: {(peak() - before) / MIB:.1f} MiB")
+        print(f"\npeak memory at M=512, 14336x14336: {(peak() - before) / MIB:+.1f} MiB")
 
     def quantize(self) -> None:
         x = torch.randn(4096, 4096, dtype=torch.bfloat16)
@@ -287,7 +306,8 @@ def main() -> None:
     layouts = ["preshuffled", "permute-n", "plain"]
     parser.add_argument("--layout", choices=layouts, default=layouts[0])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--budget", type=float, default=0.2, help="seconds for each figure")
+    parser.add_argument("--budget", type=float, default=0.05, help="seconds for a figure's round")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from problems import FAMILIES, GROUP, LAYOUTS, ROW, Case, check_all, every, quant_gemm
+from problems import FAMILIES, GROUP, LAYOUTS, ROW, Case, check_all, every, poisoned, quant_gemm
 
 import torch_ck
 
@@ -88,6 +88,18 @@ def test_a_zero_point_may_be_any_byte(m, zero):
     problem = case.build(CPU)
     problem.b_zero[-1, -1] = zero
     problem.check()
+
+
+@pytest.mark.parametrize("m", [1, 20])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "e4m3", "int8", "fp4"])
+def test_a_ragged_k_reads_nothing_that_an_earlier_call_left(m, name):
+    whole = Case(m=m, n=64, k=128, a=name, b=name, a_block=None, b_block=None).build(CPU)
+    whole.a, whole.b = (poisoned(t.shape, t.dtype, CPU) for t in (whole.a, whole.b))
+    earlier = whole.arguments()
+    for k in range(2, 66, 6):
+        problem = whole.case.but(k=k).build(CPU)
+        quant_gemm(**earlier)  # its scratch is as large, so the allocator tends to reuse it
+        problem.check()
 
 
 @pytest.mark.parametrize("split_k", [None, 1])

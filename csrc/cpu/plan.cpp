@@ -16,9 +16,13 @@ constexpr int kMostRows = 288;
 constexpr int kMostColumns = 8192;
 constexpr int kLongestStreamSpan = 16384;
 constexpr int kLongestPanelSpan = 4096;
-constexpr int kStreamStep = 1024;
+// Eight pages of 8-bit tiles. Plain rows are copied into tiles first, and the copy must stay in L1.
+constexpr int kStreamStep = 2048;
+constexpr int kPlainStreamStep = 1024;
 // Longer chains of float32 additions would drift past the error bound.
 constexpr int kLongestSlice = 1 << 18;
+// Up to here a sum of INT8 products converts to float32 exactly.
+constexpr int kLongestGroup = 1024;
 // Waking a thread takes about as long as this many multiplications.
 constexpr double kWorkPerThread = 48 * 1024;
 // 2^-100 as bfloat16. From there up, no sum of products with quantized weights is subnormal.
@@ -125,8 +129,9 @@ Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const Thre
   choose_kernels(problem, set, pool, plan);
   cut_output(problem, std::max(pool.threads, 1), plan);
 
-  plan.step = plan.stream ? kStreamStep : plan.kernels->panel_depth;
-  if (finest == kWholeAxis) plan.group = plan.step;
+  const int stream_step = problem.b.preshuffled ? kStreamStep : kPlainStreamStep;
+  plan.step = plan.stream ? stream_step : plan.kernels->panel_depth;
+  if (finest == kWholeAxis) plan.group = std::min(plan.step, kLongestGroup);
   const int fitting = kPackedWords * plan.kernels->per_word / plan.cell_rows;
   const int longest = std::min(fitting, plan.stream ? kLongestStreamSpan : kLongestPanelSpan);
   plan.span = std::max(longest / plan.step, 1) * plan.step;

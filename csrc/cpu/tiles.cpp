@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kBlockShift = std::countr_zero(unsigned{kBlockK});
 constexpr int kTileShift = std::countr_zero(unsigned{kTileRows});
-constexpr int kLog2RunsOfOneTile = 2;
+constexpr unsigned kPageBytes = 4096;
 
 // Copies bytes of one row into its place in consecutive tiles, with zeros after them.
 void copy_row(const uint8_t* row, int64_t chunk_stride, int64_t bytes, uint8_t* place) {
@@ -46,6 +46,11 @@ const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint
     const uint8_t* row = span_start(b, std::min(first_row + lane, b.stored_rows - 1), span);
     copy_row(row, b.chunk_stride, bytes, staging + lane * kChunkBytes);
   }
+  // The microkernels work in whole groups, which are two chunks of 16-bit elements.
+  const auto chunks = ceil_div<int64_t>(bytes, kChunkBytes);
+  if (bits_of(b.format) == 16 && chunks % 2 != 0) {
+    std::memset(staging + chunks * kTileBytes, 0, kTileBytes);
+  }
   return staging;
 }
 
@@ -57,8 +62,10 @@ Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span) {
   if (!b.preshuffled) return {start, b.row_stride, log2_rows, row_bytes};
   const int tile_bytes = row_bytes * kTileRows;
   if (rows > kTileRows) return {start, b.tile_stride, log2_rows - kTileShift, tile_bytes};
-  const int run_bytes = round_up(tile_bytes >> kLog2RunsOfOneTile, kTileBytes);
-  return {start, run_bytes, kLog2RunsOfOneTile, run_bytes};
+  // Runs that share a page only confuse the hardware's prefetcher.
+  const int log2_runs = std::countr_zero(std::bit_floor(std::max(tile_bytes / kPageBytes, 1U)));
+  const int run_bytes = round_up(tile_bytes >> log2_runs, kTileBytes);
+  return {start, run_bytes, log2_runs, run_bytes};
 }
 
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,

@@ -14,6 +14,9 @@ namespace {
 constexpr InstructionSet kAvx512 = instruction_set_of<Avx512>(
     "avx512", &Microkernels<Bfloat16Dot>::kTable, &Microkernels<Int8Dot>::kTable);
 
+constexpr InstructionSet kAvx512WithoutPairs =
+    instruction_set_of<Avx512>("avx512", nullptr, &Microkernels<Int8Dot>::kTable);
+
 constexpr InstructionSet kAmx = instruction_set_of<Avx512>("amx", &TileKernels<Bfloat16Dot>::kTable,
                                                            &TileKernels<Int8Dot>::kTable);
 
@@ -22,6 +25,10 @@ constexpr InstructionSet kAmx = instruction_set_of<Avx512>("amx", &TileKernels<B
 
 CK_END_TARGET
 
-const torch_ck::cpu::InstructionSet& torch_ck::cpu::avx512_kernels() { return avx512::kAvx512; }
+// Intel's vdpbf16ps has half the rate of its float32 multiply-adds.
+const torch_ck::cpu::InstructionSet& torch_ck::cpu::avx512_kernels() {
+  return __builtin_cpu_is("intel") ? avx512::kAvx512WithoutPairs : avx512::kAvx512;
+}
+
 const torch_ck::cpu::InstructionSet& torch_ck::cpu::amx_kernels() { return avx512::kAmx; }
 #endif
