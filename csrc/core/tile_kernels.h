@@ -31,6 +31,7 @@ enum class Recipe : uint8_t {
   kInt8,
   kMxFp8,
   kMxFp4,
+  kW4Fp8,
   kW8A8,
   kW8A8Fine,
   kW4A8Fine,
@@ -71,6 +72,7 @@ CK_HOST_DEVICE constexpr RecipeTraits traits_of(Recipe recipe) {
     case Recipe::kInt8: return {Math::kInt8, 8, 8, Scaling::kTokenAndTile, 128};
     case Recipe::kMxFp8: return {Math::kFp8, 8, 8, Scaling::kHardware, 32};
     case Recipe::kMxFp4: return {Math::kFp4, 4, 4, Scaling::kHardware, 32};
+    case Recipe::kW4Fp8: return {Math::kFp8, 4, 8, Scaling::kTokenAndRow, 128};
     case Recipe::kW8A8: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 128};
     case Recipe::kW8A8Fine: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 32};
     case Recipe::kW4A8Fine: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 32};
@@ -138,8 +140,13 @@ CK_HOST_DEVICE constexpr bool is_compiled(Architecture architecture, TileKernel 
     case Tile::kMedium: return true;
     case Tile::kPrefill: break;
   }
-  return recipe == Recipe::kFp8 || recipe == Recipe::kInt8 ||
-         traits_of(recipe).scaling == Scaling::kHardware;
+  const RecipeTraits traits = traits_of(recipe);
+  // Only waves of 64 have the registers to hold this tile's sums beside widened weights.
+  if (bits_of(traits.math) == 16) {
+    return wave_size_of(architecture) == 64 &&
+           (traits.group == 128 || recipe == Recipe::kW4Bf16Fine);
+  }
+  return traits.scaling != Scaling::kTokenAndRow;
 }
 
 // A block's waves lie side by side along N and along K, and each takes all of the block's tokens.
@@ -177,10 +184,12 @@ CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKerne
     return {128, 2, 8, 1, gfx11 || architecture == Architecture::kGfx12 ? depth / 2 : depth, 1};
   }
   if (kernel.tile == Tile::kDecode) {
-    if (!nvidia) return {16, 2, 4, 2, wave_size_of(architecture) == 64 ? 128 : 64, 2};
+    if (wave_size_of(architecture) == 64) return {16, 2, 4, 2, 128, 1};
+    if (!nvidia) return {16, 2, 4, 2, 64, 2};
     return traits.weight_bits == 4 ? TileShape{16, 1, 8, 1, 256, 2}
                                    : TileShape{16, 1, 4, 2, 128, 2};
   }
+  if (kernel.tile == Tile::kPrefill) return {128, 2, 8, 1, 64, 1};
   if (nvidia) return {64, 2, 4, 1, 128, 2};
   return wave_size_of(architecture) == 64 ? TileShape{64, 2, 4, 1, 64, 2}
                                           : TileShape{64, 1, 8, 1, 64, 2};

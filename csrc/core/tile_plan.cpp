@@ -50,6 +50,8 @@ bool formats_fit(const GemmProblem& problem, const RecipeTraits& traits,
     return bits == bits_of(traits.math) ? format == format_of(traits.math, architecture)
                                         : bits_of(format) == bits;
   };
+  // FP8 holds every INT4 value, but not its difference from any zero point.
+  if (problem.b_zero.present() && bits_of(traits.math) != 16) return false;
   return fits(problem.a.format, traits.activation_bits) &&
          fits(problem.b.format, traits.weight_bits);
 }
@@ -149,9 +151,9 @@ std::vector<TileKernel> compiled_kernels(Architecture architecture) {
 
 std::string name_of(TileKernel kernel) {
   constexpr std::array<const char*, kRecipeCount> kRecipes = {
-      "fp8",    "fp8-row-groups", "bf8",         "int8",    "mxfp8",  "mxfp4",
-      "w8-a8",  "w8-a8-fine",     "w4-a8-fine",  "w8-bf16", "w8-f16", "w4-bf16",
-      "w4-f16", "w4-bf16-fine",   "w4-f16-fine", "general"};
+      "fp8",     "fp8-row-groups", "bf8",          "int8",        "mxfp8",   "mxfp4",
+      "w4-fp8",  "w8-a8",          "w8-a8-fine",   "w4-a8-fine",  "w8-bf16", "w8-f16",
+      "w4-bf16", "w4-f16",         "w4-bf16-fine", "w4-f16-fine", "general"};
   constexpr std::array<const char*, kTileCount> kTiles = {"narrow", "decode", "medium", "prefill"};
   return std::string(kRecipes.at(static_cast<size_t>(kernel.recipe))) + "/" +
          kTiles.at(static_cast<size_t>(kernel.tile));

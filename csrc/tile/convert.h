@@ -7,6 +7,8 @@
 //   widen_fp8<Math>(codes)           the same for the GPU's own e4m3, where it has one
 //   widen_fp4<Math>(codes)           eight codes, in the order of in_nibble_order()
 //   widen_int4<Math, any>(codes, z)  the same, less a zero point, which is below 128 unless `any`
+//   look_up_nibbles(codes, table)    eight bytes from a table of 16
+//   in_lookup_order(bytes)           gives activations the order in which those come out
 #pragma once
 
 #ifdef __HIP__
@@ -29,6 +31,18 @@ CK_DEVICE int size_of(Format format) {
 CK_DEVICE Chunk in_nibble_order(const Chunk& pairs) {
   return {pick_bytes<0x5410>(pairs[0], pairs[2]), pick_bytes<0x7632>(pairs[0], pairs[2]),
           pick_bytes<0x5410>(pairs[1], pairs[3]), pick_bytes<0x7632>(pairs[1], pairs[3])};
+}
+
+// The codes of the 16 values of INT4 or FP4 in the GPU's own e4m3.
+CK_DEVICE Words<4> fp8_codes_of(Format format) {
+  // FNUZ has an exponent greater by one, and no negative zero.
+  constexpr bool kFnuz = format_of(Math::kFp8, kArchitecture) == Format::kE4M3Fnuz;
+  if (format == Format::kFp4) {
+    return kFnuz ? Words<4>{0x44403800U, 0x54504C48U, 0xC4C0B800U, 0xD4D0CCC8U}
+                 : Words<4>{0x3C383000U, 0x4C484440U, 0xBCB8B080U, 0xCCC8C4C0U};
+  }
+  return kFnuz ? Words<4>{0xD2D4D6D8U, 0xC0C8CCD0U, 0x4C484000U, 0x56545250U}
+               : Words<4>{0xCACCCED0U, 0xB8C0C4C8U, 0x44403800U, 0x4E4C4A48U};
 }
 
 // Lives in shared memory, and widens the formats that have no instructions of their own.

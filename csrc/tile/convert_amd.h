@@ -99,4 +99,21 @@ CK_DEVICE Words<2> widen_fp8(uint32_t codes) {
   return {exact_pair<kMath>(low[0], low[1]), exact_pair<kMath>(high[0], high[1])};
 }
 
+// A permute picks among eight bytes, so the code's top bit chooses between two of them.
+CK_DEVICE Words<2> look_up_nibbles(uint32_t codes, const Words<4>& table) {
+  const auto look_up = [&table](uint32_t nibbles) {
+    const uint32_t index = nibbles & 0x07070707U;
+    return __builtin_amdgcn_perm(__builtin_amdgcn_perm(table[3], table[2], index),
+                                 __builtin_amdgcn_perm(table[1], table[0], index),
+                                 (nibbles >> 1 & 0x04040404U) | 0x03020100U);
+  };
+  return {look_up(codes), look_up(codes >> 4)};
+}
+
+// Of every eight elements, the even ones come first.
+CK_DEVICE Chunk in_lookup_order(const Chunk& bytes) {
+  return {pick_bytes<0x6420>(bytes[0], bytes[1]), pick_bytes<0x7531>(bytes[0], bytes[1]),
+          pick_bytes<0x6420>(bytes[2], bytes[3]), pick_bytes<0x7531>(bytes[2], bytes[3])};
+}
+
 }  // namespace torch_ck::tile

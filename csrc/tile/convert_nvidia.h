@@ -98,4 +98,17 @@ CK_DEVICE Words<2> widen_fp8(uint32_t codes) {
   return pairs;
 }
 
+// A permute picks among eight bytes, so the code's top bit chooses between two of them.
+CK_DEVICE Words<2> look_up_nibbles(uint32_t codes, const Words<4>& table) {
+  const uint32_t index = codes & 0x77777777U;
+  const uint32_t choice = lop3_and_or(codes >> 1, 0x44444444U, 0x32103210U);
+  const auto look_up = [&](int shift) {
+    return prmt(prmt(table[0], table[1], index >> shift), prmt(table[2], table[3], index >> shift),
+                choice >> shift);
+  };
+  return {look_up(0), look_up(16)};
+}
+
+CK_DEVICE Chunk in_lookup_order(const Chunk& bytes) { return bytes; }
+
 }  // namespace torch_ck::tile

@@ -100,6 +100,12 @@ struct WaveSums {
         .value[row_tile * Lanes::kRun + result / Lanes::kResultTokens];
   }
 
+  // Fused by name, so that every row of a tile is rounded alike whatever the compiler prefers.
+  CK_DEVICE void add(int token_tile, int row_tile, int result, float partial, float scale) {
+    float& sum = at(token_tile, row_tile, result);
+    sum = __builtin_fmaf(partial, scale, sum);
+  }
+
   // `first_row` is the wave's, within the block.
   template <int kRows>
   CK_DEVICE void store(const FinalFactors<kTokens, kRows>& factors, RowPermutation permutation,
@@ -138,7 +144,8 @@ struct WaveSums {
       for (int r = 0; r < kLaneRows; ++r) {
         const int row = first_row + row_of(r);
         const float scale = token_scale * factors.values[Factors::kRowScales + row];
-        tokens[t].value[r] = tokens[t].value[r] * scale + factors.values[Factors::kBiases + row];
+        tokens[t].value[r] =
+            __builtin_fmaf(tokens[t].value[r], scale, factors.values[Factors::kBiases + row]);
       }
     }
   }

@@ -157,8 +157,8 @@ class GeneralKernel {
                            partial);
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
-        sums.at(tile, 0, i) += partial[0][i] * (row_scales[i / Lanes::kResultTokens] *
-                                                token_scales[i % Lanes::kResultTokens]);
+        sums.add(tile, 0, i, partial[0][i],
+                 row_scales[i / Lanes::kResultTokens] * token_scales[i % Lanes::kResultTokens]);
       }
     }
   }

@@ -178,6 +178,10 @@ class Pipeline {
       with_byte_widener(problem_.b.format, shared_.tables[0], [&](auto widen) {
         widen_runs(codes, step, runs, [&](uint32_t word, int) { return widen(word); });
       });
+    } else if constexpr (C::kWidensToFp8) {
+      const Words<4> table = fp8_codes_of(problem_.b.format);
+      widen_runs(codes, step, runs,
+                 [&](uint32_t word, int) { return look_up_nibbles(word, table); });
     } else if constexpr (!C::kWidensNibbles) {
       widen_runs(codes, step, runs, [](uint32_t word, int) { return Words<1>{word}; });
     } else if (problem_.b.format == Format::kFp4) {
@@ -241,7 +245,7 @@ class Pipeline {
       for (int i = 0; i < kResults; ++i) {
         const float scale =
             row_scales[tile][i / Lanes::kResultTokens] * token_scales[i % Lanes::kResultTokens];
-        sums_.at(token_tile, tile, i) += static_cast<float>(partials[tile][i]) * scale;
+        sums_.add(token_tile, tile, i, static_cast<float>(partials[tile][i]), scale);
       }
     }
   }

@@ -25,6 +25,7 @@ struct Config {
   static constexpr int kActivationBits = traits_of(kRecipe).activation_bits;
   static constexpr bool kWidensBytes = kMathBits == 16 && kWeightBits == 8;
   static constexpr bool kWidensNibbles = kMathBits == 16 && kWeightBits == 4;
+  static constexpr bool kWidensToFp8 = kMathBits == 8 && kWeightBits == 4;
   static constexpr bool kWidensActivations = kActivationBits < kMathBits;
 
   static constexpr int kTokens = kShape.tokens;
@@ -116,7 +117,9 @@ class ActivationStage {
       if (kTokenStep > C::kTokens && token(i) >= C::kTokens) break;
       const Chunk chunk = widen(fetched_[i]);
       buffer.chunks[token(i)][Lanes::swizzle<kRowChunks>(token(i), place())] =
-          C::kWidensNibbles ? in_nibble_order(chunk) : chunk;
+          C::kWidensNibbles ? in_nibble_order(chunk)
+          : C::kWidensToFp8 ? in_lookup_order(chunk)
+                            : chunk;
     }
   }
 

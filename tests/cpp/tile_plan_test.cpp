@@ -101,6 +101,14 @@ TEST(TilePlan, ScalesChooseTheRecipe) {
   EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kGeneral);
 }
 
+TEST(TilePlan, ZeroPointsKeepInt4FromTheFp8Instructions) {
+  GemmProblem problem = gemm(16, 4096, 4096, Format::kE4M3Fnuz, Format::kInt4);
+  problem.b_scale = scale(0, 7);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4Fp8);
+  problem.b_zero = scale(0, 7, Format::kUInt8);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4A8Fine);
+}
+
 TEST(TilePlan, Float16AvoidsTheMi200sFlushedSubnormals) {
   const GemmProblem problem = gemm(1, 4096, 4096, Format::kFloat16, Format::kInt4);
   EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4F16);
