@@ -58,7 +58,7 @@ void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
           std::max<int64_t>(blocks / token_tiles, 1) * tile.channels * kBlockK;
       plan.prefetch_steps =
           p.m <= 128 ? static_cast<int>(ceil_div<int64_t>(4 << 20, step_bytes)) : 1;
-      plan.lead_steps = 0;
+      plan.lead_steps = 2;
       const double waves = static_cast<double>(ceil_div<int64_t>(tiles * slices, sms));
       plan.microseconds = static_cast<float>(
           waves *

@@ -33,11 +33,11 @@ inline constexpr std::array<Tile, 13> kTiles = {{
     {32, 128, true},
     {64, 64, true, 1},
     {64, 64, false},
-    {64, 128, false},
+    {64, 128, false, 128},
     {128, 64, false},
-    {128, 128, false},
+    {128, 128, false, 128},
     {128, 192, false},
-    {128, 256, false},
+    {128, 256, false, 128},
 }};
 
 struct Device {

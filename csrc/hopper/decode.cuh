@@ -77,16 +77,17 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
   const OperandLayout tokens = pipeline.token_rows(0);
   const OperandLayout weights = pipeline.weight_rows(args);
   const uint32_t release_address = pipeline.release_address(args, work);
-  Inbox<Config> inbox(pipeline, args.slices, work.rank);
+  Inbox<Config> inbox(pipeline, args, work.rank);
   const int lane_token = pinned(lane_index() % 4 * 2);
   const int row = warp * 16 + lane_index() / 4;
   // This thread has two channels in each part.
   const auto channel_of = [&](int i) { return i / 2 * kWgmmaRows + i % 2 * 8 + row; };
   float sums[kParts][kCount];
+  bool known_full = false;
 
   // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
   const auto start = [&](Product& product, Position at) {
-    pipeline.wait_until_full(at);
+    pipeline.wait_until_full(at, known_full);
 #pragma unroll
     for (int v = 0; v < kCount / 4; ++v) {
       product.token_scales[v] =
@@ -105,6 +106,7 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
                     tokens.advanced(pipeline.token_offset(at)));
     }
     wgmma_commit_group();
+    known_full = pipeline.is_full(at.next());
   };
 
   const auto finish = [&](Product& product, Position at, auto pending) {

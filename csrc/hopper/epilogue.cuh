@@ -104,12 +104,12 @@ __device__ void store_vectors(const Arguments& args, Origin origin, uint8_t* sta
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         const float* four = &sums[(first + i) * 4];
-        own[i * kWarpSize] = {four[0], four[1], four[2], four[3]};
+        own[i * kWarpSize] = swap_neighbours({four[0], four[1], four[2], four[3]});
       }
     }
     store_vector(args, origin.token + lane_index() / 4,
                  origin.channel + vector * 8 + lane_index() % 4 * 2,
-                 own[vector % kRound * kWarpSize]);
+                 swap_neighbours(own[vector % kRound * kWarpSize]));
   }
 }
 
@@ -140,7 +140,7 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
     scale_and_bias(args, origin.channel + part * Config::kPartChannels, rank == 0, sums[part]);
   }
   constexpr int kVectors = Inbox<Config>::kVectors;
-  Inbox<Config> inbox(pipeline, args.slices, rank);
+  Inbox<Config> inbox(pipeline, args, rank);
   inbox.exchange(warp, sums);
 #pragma unroll 1
   for (int item = warp * kWarpSize + lane_index(); item < inbox.owned_pairs() * kVectors;

@@ -34,7 +34,7 @@ Kernel kernel_for_tile() {
     using Config = DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>;
     return {decode_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
   } else {
-    using Config = PrefillConfig<kTile.tokens, kTile.channels>;
+    using Config = PrefillConfig<kTile.tokens, kTile.channels, kTile.scale_span>;
     return {prefill_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
   }
 }
@@ -152,27 +152,36 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
   const Tile& tile = kTiles[plan.tile];
   const bool once_per_channel =
       !problem.b_scale.varies_along_k() && problem.b_scale.row_shift != kWholeAxis;
+  const int token_tiles = ceil_div(problem.m, tile.tokens);
+  const int channel_tiles = ceil_div(static_cast<int>(problem.b.stored_rows), tile.channels);
   Arguments args = {
-      .tokens = operand_map(problem.a, problem.k, tile.tokens, 1),
-      .weights = operand_map(problem.b, problem.k, tile.channels, plan.paired ? 2 : 1),
+      .preshuffled = problem.b.preshuffled,
+      .paired = plan.paired,
+      .store_by_tma = !tile.decode && tma_can_write(problem),
+      .weights_are_read_once = token_tiles == 1,
+      .slices = plan.slices,
+      .tiles = token_tiles * channel_tiles,
+      .steps = k_blocks(problem.k),
+      .prefetch_steps = plan.prefetch_steps,
+      .lead_steps = plan.lead_steps,
+      .band_tiles = Divisor::of(kBandHeight * channel_tiles),
+      .last_band = static_cast<uint32_t>((token_tiles - 1) / kBandHeight),
+      .last_band_height = Divisor::of((token_tiles - 1) % kBandHeight + 1),
+      .m = problem.m,
+      .n = problem.n,
+      .run = Divisor::of(run_of_pairs(tile.math_groups() * kGroupWarps, plan.slices)),
+      .permutation = problem.b.permutation,
+      .weight_layout = problem.b.preshuffled ? chunk_columns(tile.channels) : swizzled_rows(),
       .token_scale = problem.a_scale,
       .weight_scale = once_per_channel ? BlockValues{} : problem.b_scale,
       .channel_scale = once_per_channel ? problem.b_scale : BlockValues{},
       .bias = problem.bias,
       .out = problem.out,
-      .weight_layout = problem.b.preshuffled ? chunk_columns(tile.channels) : swizzled_rows(),
-      .permutation = problem.b.permutation,
-      .preshuffled = problem.b.preshuffled,
-      .store_by_tma = !tile.decode && tma_can_write(problem),
-      .paired = plan.paired,
-      .m = problem.m,
-      .n = problem.n,
-      .steps = k_blocks(problem.k),
-      .token_tiles = ceil_div(problem.m, tile.tokens),
-      .channel_tiles = ceil_div(static_cast<int>(problem.b.stored_rows), tile.channels),
-      .slices = plan.slices,
-      .prefetch_steps = plan.prefetch_steps,
-      .lead_steps = plan.lead_steps};
+      .tokens = operand_map(problem.a, problem.k, tile.tokens, 1),
+      .weights = operand_map(problem.b, problem.k, tile.channels, plan.paired ? 2 : 1)};
+  for (int slice = 0; slice < plan.slices; ++slice) {
+    args.slice_starts[slice + 1] = k_slice(args.steps, plan.slices, slice).end;
+  }
   if (args.store_by_tma) {
     const int64_t row_bytes = problem.out.row_stride * 2;
     args.results = encode_map({.data = problem.out.data,

@@ -9,78 +9,24 @@
 #include "core/hopper_plan.h"
 #include "core/layout.h"
 #include "core/split_k.h"
+#include "hopper/arguments.cuh"
 #include "hopper/ptx.cuh"
 #include "hopper/values.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace torch_ck::hopper {
 
-struct Arguments {
-  CUtensorMap tokens;
-  CUtensorMap weights;
-  CUtensorMap results;  // valid if store_by_tma
-  BlockValues token_scale;
-  BlockValues weight_scale;   // applied to each K block
-  BlockValues channel_scale;  // applied once, at the end
-  BlockValues bias;
-  Output out;
-  OperandLayout weight_layout;
-  RowPermutation permutation;
-  bool preshuffled;
-  bool store_by_tma;
-  bool paired;
-  int m;
-  int n;
-  int steps;  // K blocks
-  int token_tiles;
-  int channel_tiles;
-  int slices;
-  int prefetch_steps;
-  int lead_steps;
-};
-
-// The tiles and the slice of K that this block takes.
-struct Work {
-  __device__ explicit Work(const Arguments& args)
-      : rank(static_cast<int>(ptx::get_sreg_cluster_ctarank())),
-        first(static_cast<int>(args.slices > 1 ? ptx::get_sreg_clusterid_x() : blockIdx.x)),
-        stride(static_cast<int>(gridDim.x)),
-        end(args.slices > 1 ? first + 1 : args.token_tiles * args.channel_tiles),
-        steps(args.slices > 1 ? k_slice(args.steps, args.slices, rank)
-                              : BlockRange{0, args.steps}) {}
-
-  int rank;
-  int first;
-  int stride;
-  int end;
-  BlockRange steps;
-};
-
-struct Origin {
-  int token;
-  int channel;  // a stored row of the weights
-};
-
-// Tiles run down bands of 16 token tiles, so that those in flight together share their operands in
-// L2, and the two blocks of a pair always have the same channels.
-template <typename Config>
-__device__ Origin origin_of(const Arguments& args, int tile) {
-  constexpr uint32_t kBand = 16;
-  if (args.token_tiles == 1) return {0, tile * Config::kChannels};
-  const uint32_t band_tiles = kBand * args.channel_tiles;
-  const uint32_t band = tile / band_tiles;
-  const uint32_t within = tile - band * band_tiles;
-  const uint32_t height = min(kBand, args.token_tiles - band * kBand);
-  const uint32_t column = within / height;
-  return {static_cast<int>(band * kBand + within - column * height) * Config::kTokens,
-          static_cast<int>(column) * Config::kChannels};
-}
-
 // A position in the ring.
 template <int kStages>
 struct Cursor {
   int stage = 0;
   uint32_t phase = 0;
+
+  [[nodiscard]] __device__ Cursor next() const {
+    Cursor following = *this;
+    following.advance();
+    return following;
+  }
 
   __device__ void advance() {
     if (++stage == kStages) {
@@ -133,10 +79,8 @@ struct Pipeline {
   static constexpr int kMathWarps = Config::kMathGroups * kGroupWarps;
   static constexpr int kThreads = (Config::kMathGroups + 1) * kGroupThreads;
   static constexpr int kBlocksPerSm = Config::kMathGroups == 1 ? 2 : 1;
-  static constexpr int kLoadRegisters = 40;
-  static constexpr int kMathRegisters = kBlocksPerSm == 2 ? 216 : 232;
 
-  static constexpr int kWeightScales = greater(8, kChannels / Config::kScaleSpan);
+  static constexpr int kWeightScales = greater(4, kChannels / Config::kScaleSpan);
   static constexpr int kTokenScaleWarps = ceil_div(kTokens, kScaleRows);
   static constexpr int kTileBytes = (kTokens + kChannels) * kBlockK;
   static constexpr int kStageBytes = kTileBytes + (kTokens + kWeightScales) * 4 + 24;
@@ -145,6 +89,9 @@ struct Pipeline {
   static constexpr int kStages = kBudget / kStageBytes;
   static_assert(kStages >= 4 && kWeightScales <= kScaleRows && kTokenScaleWarps <= 2);
   static constexpr int kOpeningStages = lesser(kStages - 1, ceil_div(56 * 1024, kTileBytes));
+  static constexpr int kLoadRegisters = Config::kScaleSpan == 1 ? 72 : 56;
+  static constexpr int kMathRegisters =
+      kBlocksPerSm == 2 ? 256 - kLoadRegisters : (504 - kLoadRegisters) / 2;
   using Position = Cursor<kStages>;
 
   uint8_t tokens[kStages][kTokens * kBlockK];
@@ -181,7 +128,14 @@ struct Pipeline {
 
   // ---- The math warps' side ----
 
-  __device__ void wait_until_full(Position at) { mbarrier_wait(&full[at.stage], at.phase); }
+  // Asking about the next stage while the tensor cores are busy hides the answer's latency.
+  __device__ bool is_full(Position at) {
+    return ptx::mbarrier_test_wait_parity(&full[at.stage], at.phase);
+  }
+
+  __device__ void wait_until_full(Position at, bool known_full = false) {
+    if (__builtin_expect(!known_full, 0)) mbarrier_wait(&full[at.stage], at.phase);
+  }
 
   // The first stage's operands, from a given row on.
   __device__ OperandLayout token_rows(int first) const {
@@ -269,7 +223,7 @@ struct Pipeline {
   __device__ void load_tiles(const Arguments& args, const Work& work) {
     const int half = args.paired ? work.rank : 0;
     // Weights that only one tile reads must not push the tokens out of L2.
-    const uint64_t policy = args.token_tiles == 1 ? kEvictFirst : kEvictNormal;
+    const uint64_t policy = args.weights_are_read_once ? kEvictFirst : kEvictNormal;
     prefetch_weights(args, work, half);
     Origin origin = origin_of<Config>(args, work.first);
     cudaGridDependencySynchronize();
@@ -309,23 +263,37 @@ struct Pipeline {
     }
   }
 
-  // Fetches four K blocks at a time, one to a lane, with an eighth of the rows in each four lanes.
-  // That reads row-major scales in runs. The next four are on their way while these are handed out.
+  // Fetches eight K blocks at a time, one to a lane, with a quarter of the rows in each eight
+  // lanes. That reads row-major scales in whole sectors, and so takes few cycles of shared memory's
+  // bandwidth from wgmma. The next eight are on their way while these are handed out.
   template <int kRows, typename RowOf>
   __device__ void load_scales(const Arguments& args, const Work& work, const BlockValues& values,
                               float* first_stage, int stage_stride, RowOf row_of) {
-    constexpr int kSteps = 4;
-    constexpr int kShare = kRows / (kWarpSize / kSteps);
-    struct alignas(lesser(kShare * 4, 16)) Share {
+    constexpr int kSteps = 8;
+    constexpr int kQuarters = kWarpSize / kSteps;
+    constexpr int kShare = kRows / kQuarters;
+    // The quarters interleave in runs, so that their stores are adjacent.
+    constexpr int kRun = lesser(kShare, 4);
+    struct alignas(kRun * sizeof(float)) Run {
+      float scales[kRun];
+    };
+    struct Share {
       float scales[kShare];
     };
-    const int first = lane_index() / kSteps * kShare;
+    const int first = lane_index() / kSteps * kRun;
+    const auto row_in_tile = [&](int i) { return first + i / kRun * kRun * kQuarters + i % kRun; };
     const int turn = lane_index() % kSteps;
     Position at;
     const auto hand_out = [&](const Share& share, int whose_turn) {
       wait_until_empty(at);
       if (whose_turn == turn) {
-        *reinterpret_cast<Share*>(first_stage + at.stage * stage_stride + first) = share;
+#pragma unroll
+        for (int i = 0; i < kShare; i += kRun) {
+          Run run;
+#pragma unroll
+          for (int j = 0; j < kRun; ++j) run.scales[j] = share.scales[i + j];
+          *reinterpret_cast<Run*>(first_stage + at.stage * stage_stride + row_in_tile(i)) = run;
+        }
       }
       __syncwarp();
       if (lane_index() == 0) ptx::mbarrier_arrive(&full[at.stage]);
@@ -348,9 +316,9 @@ struct Pipeline {
       coming = min(kSteps, work.steps.end - step);
       if (coming > 0) {
         const int k = min(step + turn, work.steps.end - 1) * kBlockK;
-        cudaGridDependencySynchronize();  // as late as can be; free from the second time on
+        if (held == 0) cudaGridDependencySynchronize();  // as late as can be
         gather(next.scales, values, 1.0F,
-               [&](int i) { return index_in(values, row_of(origin, first + i), k); });
+               [&](int i) { return index_in(values, row_of(origin, row_in_tile(i)), k); });
         step += kSteps;
       }
 #pragma unroll 1

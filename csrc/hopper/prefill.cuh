@@ -10,14 +10,14 @@
 
 namespace torch_ck::hopper {
 
-template <int tokens, int channels>
+template <int tokens, int channels, int scale_span>
 struct PrefillConfig {
   static constexpr int kTokens = tokens;
   static constexpr int kChannels = channels;
-  static constexpr int kScaleSpan = 64;
+  static constexpr int kScaleSpan = scale_span;
   static constexpr int kMathGroups = tokens / kWgmmaRows;
   // Sums and products together may take 192 registers.
-  static constexpr bool kTwoProducts = channels <= 128;
+  static constexpr bool kTwoProducts = channels <= 128 && kMathGroups == 2;
   static constexpr int kParts = channels > 192 ? 2 : 1;
   static constexpr int kPartChannels = channels / kParts;
   static constexpr int kWarpBoxes = kMathGroups == 1 ? 1 : kPartChannels / kBoxChannels;
@@ -25,21 +25,21 @@ struct PrefillConfig {
 };
 
 // One K block's product for one part, and the scales that it is waiting for.
-template <int kChannels>
+template <int kChannels, int kScaleSpan>
 struct PrefillProduct {
   float values[1][kChannels / 2];
   float token_scales[2];
-  float weight_scales[kChannels / 64];
+  float weight_scales[kChannels / kScaleSpan];
 };
 
 template <typename Config>
 __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   using Position = typename Pipeline<Config>::Position;
-  using Product = PrefillProduct<Config::kPartChannels>;
+  using Product = PrefillProduct<Config::kPartChannels, Config::kScaleSpan>;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kPartChannels / 2;
   constexpr int kSpans = Config::kPartChannels / Config::kScaleSpan;
-  constexpr bool kOrdered = !Config::kTwoProducts && kParts == 1;
+  constexpr bool kOrdered = Config::kMathGroups == 2 && !Config::kTwoProducts && kParts == 1;
   const Work work(args);
   const int steps = work.steps.end - work.steps.begin;
   const int group = warp / kGroupWarps;
@@ -48,11 +48,13 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   const OperandLayout weights = pipeline.weight_rows(args);
   const uint32_t release_address = pipeline.release_address(args, work);
   float sums[kParts][kCount];
+  Position following;
+  bool known_full = false;
 
   // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
   const auto start = [&](Product& product, Position at, int part) {
     if (part == 0) {
-      pipeline.wait_until_full(at);
+      pipeline.wait_until_full(at, known_full);
       product.token_scales[0] = pipeline.token_scales[at.stage][token];
       product.token_scales[1] = pipeline.token_scales[at.stage][token + 8];
     }
@@ -68,16 +70,21 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
                   weights.advanced(offset));
     wgmma_commit_group();
     if (kOrdered) bar_arrive(2 - group, 2 * kGroupThreads);
+    if (part == kParts - 1) {
+      following = at.next();
+      known_full = pipeline.is_full(following);
+    }
   };
 
-  const auto finish = [&](Product& product, Position at, auto pending, int part, bool overwrite) {
+  const auto finish = [&](Product& product, Position at, auto pending, int part) {
     wgmma_wait_group<decltype(pending)::value>(product.values);
-    if (part == kParts - 1) pipeline.release(release_address, at);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float scale = product.weight_scales[i / 32] * product.token_scales[i / 2 % 2];
-      sums[part][i] = fmaf(product.values[0][i], scale, overwrite ? 0.0F : sums[part][i]);
+      const float scale =
+          product.weight_scales[i * 2 / Config::kScaleSpan] * product.token_scales[i / 2 % 2];
+      sums[part][i] += product.values[0][i] * scale;
     }
+    if (part == kParts - 1) pipeline.release(release_address, at);
   };
 
   Position at;
@@ -86,16 +93,21 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   const auto store_previous = [&](int part) {
     if (tile != work.first) store_part(args, pipeline, warp, origin, part, sums[part]);
     if (part == kParts - 1) origin = pipeline.origins[at.stage];
+#pragma unroll
+    for (float& sum : sums[part]) sum = 0;
   };
-  const auto take_turns = [&](bool is_first) {
-    Product product;
+  // Leaves the step's last part under way.
+  const auto start_step = [&](Product& product, bool is_first) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
+      if (part > 0) finish(product, at, Pending<0>{}, part - 1);
       start(product, at, part);
       if (is_first) store_previous(part);
-      finish(product, at, Pending<0>{}, part, is_first);
     }
-    at.advance();
+  };
+  const auto finish_step = [&](Product& product) {
+    finish(product, at, Pending<0>{}, kParts - 1);
+    at = following;
   };
 
   if (kOrdered && group == 1) bar_arrive(1, 2 * kGroupThreads);
@@ -104,17 +116,18 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
     if constexpr (Config::kTwoProducts) {
       overlap_steps<Product>(
           steps, at, [&](Product& product, Position from) { start(product, from, 0); },
-          [&](Product& product, Position from, auto pending) {
-            finish(product, from, pending, 0, false);
-          },
-          [&] {
-            store_previous(0);
-            clear(sums);
-          });
+          [&](Product& product, Position from, auto pending) { finish(product, from, pending, 0); },
+          [&] { store_previous(0); });
     } else {
-      take_turns(true);
+      // The loop turns while a product is under way, so that the tensor cores hide its overhead.
+      Product product;
+      start_step(product, true);
 #pragma unroll 1
-      for (int step = 1; step < steps; ++step) take_turns(false);
+      for (int step = 1; step < steps; ++step) {
+        finish_step(product);
+        start_step(product, false);
+      }
+      finish_step(product);
     }
     tile += work.stride;
   } while (tile < work.end);

@@ -10,6 +10,11 @@ namespace torch_ck::hopper {
 
 inline constexpr int kWarpPairs = 8;
 
+// The pairs that each block owns. The count is even, for the sake of the inbox's XOR.
+constexpr int run_of_pairs(int warps, int slices) {
+  return 2 * ceil_div(warps * kWarpPairs / 2, slices);
+}
+
 // `vectors` counts a thread's accumulators in fours. Rounding the runs up adds at most ten pairs.
 constexpr int inbox_bytes(int warps, int vectors) {
   return (warps * kWarpPairs + 10) * 4 * vectors * static_cast<int>(sizeof(float4));
@@ -24,8 +29,12 @@ class Inbox {
   static constexpr int kVectors = Config::kTokens * Config::kChannels / (kWarps * kWarpSize * 4);
   static constexpr int kBytes = inbox_bytes(kWarps, kVectors);
 
-  __device__ Inbox(Pipeline<Config>& pipeline, int slices, int rank)
-      : pipeline_(pipeline), slices_(slices), rank_(rank), run_(2 * ceil_div(kPairs / 2, slices)) {}
+  __device__ Inbox(Pipeline<Config>& pipeline, const Arguments& args, int rank)
+      : pipeline_(pipeline),
+        slices_(args.slices),
+        rank_(rank),
+        run_(static_cast<int>(args.run.value)),
+        by_run_(args.run) {}
 
   [[nodiscard]] __device__ int owned_pairs() const { return min(run_, kPairs - rank_ * run_); }
 
@@ -39,7 +48,7 @@ class Inbox {
   template <int kParts, int kCount>
   __device__ void exchange(int warp, const float (&sums)[kParts][kCount]) {
     const int pair = warp * kWarpPairs + lane_index() / 4;
-    const int owner = pair / run_;
+    const int owner = static_cast<int>(by_run_.quotient(pair));
     const auto slot_of = [&](int vector) {
       return slot(rank_, vector, pair - owner * run_, lane_index() % 4);
     };
@@ -51,7 +60,7 @@ class Inbox {
     const uint32_t remote_barrier = mapa(&pipeline_.inbox_full, owner);
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
-      const float4 values = vector_of(sums, vector);
+      const float4 values = swap_neighbours(vector_of(sums, vector));
       if (owner == rank_) {
         *slot_of(vector) = values;
       } else {
@@ -81,6 +90,8 @@ class Inbox {
                      totals[i].w + part.w};
       }
     }
+#pragma unroll
+    for (float4& total : totals) total = swap_neighbours(total);
   }
 
  private:
@@ -98,7 +109,8 @@ class Inbox {
   Pipeline<Config>& pipeline_;
   int slices_;
   int rank_;
-  int run_;  // even, for the XOR
+  int run_;
+  const Divisor& by_run_;
 };
 
 }  // namespace torch_ck::hopper

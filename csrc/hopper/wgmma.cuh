@@ -110,6 +110,11 @@ __device__ float4 vector_of(const float (&sums)[kParts][kCount], int vector) {
   return {four[0], four[1], four[2], four[3]};
 }
 
+// Its own inverse. Sums pass through it on their way to a 16-byte store: in their natural order,
+// each would be tied to the register bank of its product, and adding the two would take twice as
+// long.
+__device__ inline float4 swap_neighbours(float4 v) { return {v.y, v.x, v.w, v.z}; }
+
 template <int kParts, int kCount>
 __device__ void clear(float (&sums)[kParts][kCount]) {
 #pragma unroll
