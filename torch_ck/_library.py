@@ -9,6 +9,8 @@ import torch
 
 _PACKAGE = Path(__file__).parent
 
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
 
 def _path_of(backend: str, package: Path = _PACKAGE) -> Path:
     return package / f"libtorch_ck_{backend}.so"
@@ -27,7 +29,7 @@ def _missing_library() -> ImportError:
 
 
 def _load() -> list[str]:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
+    if TORCH_VERSION < (2, 10):
         raise ImportError(
             f"torch_ck needs PyTorch 2.10 or later and found {torch.__version__}. "
             "Run `pip install --upgrade 'torch>=2.10'`."

@@ -10,12 +10,16 @@ from torch import Tensor, nn
 from torch_ck import _fnuz, _formats
 from torch_ck._dequantize import inferred_block_size
 from torch_ck._formats import E8M0_DTYPES, block_count, name_of
-from torch_ck._ops import quantize
+from torch_ck._library import TORCH_VERSION
+from torch_ck._ops import quant_gemm, quantize
 from torch_ck._preshuffle import preshuffle, unshuffle
 from torch_ck._registration import QUANT_GEMM, QUANTIZE
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
 _SCALES = ("weight_scale", "input_scale")
+
+# AOTInductor 2.10 hands a custom op another dtype than it was given. 2.16 is known not to.
+_EXPORT_GARBLES_DTYPES = TORCH_VERSION < (2, 16)
 
 
 def _checked_blocks(n: int, k: int, scale: Tensor, named: Sequence[int] | None) -> tuple[int, int]:
@@ -174,6 +178,10 @@ class QuantLinear(nn.Module):
         k = a.shape[-1] * 2 if self._input_format == "fp4" else a.shape[-1]
         if k != self.in_features:
             raise RuntimeError(f"the input has {k} features; expected {self.in_features}")
+        if _EXPORT_GARBLES_DTYPES and torch.compiler.is_exporting():
+            out = a.new_empty((*a.shape[:-1], self.out_features), dtype=out_dtype)
+            options = {"bias": self.bias, "b_zero": self.weight_zero, **self._gemm_options}
+            return quant_gemm(a, self.weight, a_scale, self.weight_scale, out=out, **options)
         tensors = self._buffers
         return QUANT_GEMM(
             a,

@@ -6,7 +6,7 @@ from tiny_models import TOKENS, check_against, save_with_tokenizer, tiny_llama, 
 
 # isort: split
 from checkpoints import write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, distance, emulate_model
+from emulation import SCHEMES, EmulatedLinear, distance, emulate_model, same_state
 
 import torch_ck
 from torch_ck._cli import main
@@ -40,10 +40,7 @@ def test_a_loaded_model_can_be_saved(tmp_path, format):
 @torch.no_grad()
 def test_transformers_reads_it_alone(tmp_path, scheme):
     pytest.importorskip("accelerate" if scheme == "fp8-block" else "compressed_tensors")
-    # Transformers misreads ragged FP8 blocks when it dequantizes.
-    model = tiny_llama(
-        **{"hidden_size": 256, "intermediate_size": 384} if "block" in scheme else {}
-    )
+    model = tiny_llama()
     if scheme == "awq":
         emulated = write_checkpoint(tmp_path / "in", model, scheme)
         model = load(tmp_path / "in")
@@ -63,6 +60,15 @@ def test_transformers_reads_it_alone(tmp_path, scheme):
             weight = theirs.get_submodule(name).weight.double()
             torch.testing.assert_close(weight, twin.values, rtol=2**-8, atol=0)
     assert distance(theirs.float()(TOKENS).logits, model(TOKENS).logits) < 0.12
+
+
+@pytest.mark.parametrize(("width", "block"), [(256, 128), (192, 32)])
+def test_fp8_blocks_shrink_only_in_the_file(tmp_path, width, block):
+    model = torch_ck.quantize_model(tiny_llama(hidden_size=width, intermediate_size=384))
+    model.save_pretrained(tmp_path)
+    settings = transformers.AutoConfig.from_pretrained(tmp_path).quantization_config
+    assert settings["weight_block_size"] == [block, block]
+    assert same_state(load(tmp_path).state_dict(), model.state_dict())
 
 
 def test_a_quantized_head_is_no_longer_tied(tmp_path):

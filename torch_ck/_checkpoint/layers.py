@@ -17,6 +17,7 @@ from torch_ck._formats import (
     unpack_nibbles,
 )
 from torch_ck._linear import QuantLinear
+from torch_ck._regroup import refine
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The nibble that holds each of a word's eight elements.
@@ -176,6 +177,11 @@ def read_layer(
         scale = scale.view(torch.float8_e8m0fnu).float()  # or the weight would be read as FP4
     if stored.find("weight_shape") and stored.read(["weight_shape"], [2]).tolist() != [n, k]:
         raise stored.error("weight_shape", f"disagrees with the model; expected {[n, k]}")
+    block_size = recipe.block_size
+    if original := recipe.original_block_size:
+        coarse = scale[:: original[0] // block_size[0], :: original[1] // block_size[1]]
+        if torch.equal(refine(coarse, (n, k), original, block_size), scale):
+            scale, block_size = coarse, original
     is_symmetric = reader.zero is None or bool((reader.zero == INT4_DEFAULT_ZERO).all())
 
     inputs, input_scale = recipe.inputs, None
@@ -188,7 +194,7 @@ def read_layer(
             weight,
             scale,
             bias,
-            block_size=recipe.block_size,
+            block_size=block_size,
             weight_zero=None if is_symmetric else reader.zero,
             activations=inputs.format,
             input_block_size=inputs.block_size,

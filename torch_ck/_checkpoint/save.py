@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -56,20 +56,22 @@ def _quantized_layers(model: Any) -> tuple[dict[str, QuantLinear], list[str]]:
     return layers, [name for name in linears if name not in layers]
 
 
-def _block_fp8_settings(layers: Iterable[QuantLinear]) -> Settings | None:
-    kinds = {
-        (x.weight_format, x.activations, x.block_size, x.input_block_size, x.input_scale_dtype)
-        for x in layers
+def _block_fp8_settings(layers: Collection[QuantLinear]) -> Settings | None:
+    kinds = {(x.weight_format, x.activations, x.block_size, x.input_block_size) for x in layers}
+    scale_dtypes = {x.input_scale_dtype for x in layers}
+    if kinds != {("float8_e4m3fn", "fp8", (128, 128), (1, 128))} or len(scale_dtypes) > 1:
+        return None
+    settings: Settings = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "scale_fmt": "ue8m0" if scale_dtypes == {torch.uint8} else "float",
     }
-    for scale_dtype, name in ((torch.float32, "float"), (torch.uint8, "ue8m0")):
-        if kinds == {("float8_e4m3fn", "fp8", (128, 128), (1, 128), scale_dtype)}:
-            return {
-                "quant_method": "fp8",
-                "activation_scheme": "dynamic",
-                "weight_block_size": [128, 128],
-                "scale_fmt": name,
-            }
-    return None
+    # Transformers misreads a short last block, so smaller blocks repeat the scales.
+    whole = math.gcd(128, *(size for x in layers for size in (x.in_features, x.out_features)))
+    if 16 <= whole < 128:
+        settings |= {"weight_block_size": [whole, whole], "original_block_size": [128, 128]}
+    return settings
 
 
 def _stored_block(layer: QuantLinear, block_size: tuple[int, int]) -> tuple[int, int]:
@@ -151,15 +153,17 @@ def _compressed_tensors(layer: QuantLinear, state: dict[str, Tensor]) -> dict[st
 
 
 def _to_standard(
-    is_block_fp8: bool, layer: QuantLinear, state: dict[str, Tensor], prefix: str, _: Any
+    block_fp8: Settings | None, layer: QuantLinear, state: dict[str, Tensor], prefix: str, _: Any
 ) -> None:
     """A state-dict hook. It runs layer by layer, so a GPU never holds the model twice."""
     parts = [part for part in layer._buffers if prefix + part in state]
     tensors = {part: state.pop(prefix + part).to("cpu", copy=True) for part in parts}
     if layer.weight_format != "fp4" and tensors["weight_scale"].element_size() == 1:
         tensors["weight_scale"] = decode_scale(tensors["weight_scale"])
-    if is_block_fp8:
-        tensors["weight_scale_inv"] = tensors.pop("weight_scale")
+    if block_fp8:
+        shape, scale = (layer.out_features, layer.in_features), tensors.pop("weight_scale")
+        block = block_fp8["weight_block_size"]
+        tensors["weight_scale_inv"] = refine(scale, shape, layer.block_size, block)
     else:
         tensors = _compressed_tensors(layer, tensors)
     state.update({prefix + part: tensor for part, tensor in tensors.items()})
@@ -190,7 +194,7 @@ def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[P
     block_fp8 = _block_fp8_settings(layers.values())
     with ExitStack() as hooks:
         for layer in set(layers.values()):
-            hook = partial(_to_standard, block_fp8 is not None)
+            hook = partial(_to_standard, block_fp8)
             hooks.enter_context(layer.register_state_dict_post_hook(hook))
         state = model.state_dict()
 

@@ -28,6 +28,7 @@ class Recipe:
     storage: Literal["bytes", "fp4", "compressed", "gptq", "awq"]
     block_size: Block
     inputs: Inputs = Inputs()
+    original_block_size: Block | None = None  # if the stored blocks only repeat larger ones
     has_zeros: bool = False
     zero_offset: int = 0  # GPTQ's first version stores each zero point less one
     is_interleaved: bool = True  # AWQ's order of the nibbles in a word
@@ -48,8 +49,9 @@ def _block_fp8(settings: Settings, keep_inputs: bool) -> RecipeFinder:
     _require("activation_scheme", scheme, "dynamic", "static")
     gn, gk = settings.get("weight_block_size") or (-1, -1)
     scale_dtype = torch.uint8 if settings.get("scale_fmt") == "ue8m0" else torch.float32
-    inputs = Inputs() if keep_inputs else Inputs("fp8", (1, gk), scheme == "static", scale_dtype)
-    return lambda names: Recipe("bytes", (gn, gk), inputs)
+    original = settings.get("original_block_size")
+    inputs = Inputs("fp8", (1, original[1] if original else gk), scheme == "static", scale_dtype)
+    return lambda names: Recipe("bytes", (gn, gk), Inputs() if keep_inputs else inputs, original)
 
 
 def _gptq(settings: Settings, _: bool) -> RecipeFinder:
