@@ -7,6 +7,8 @@ set(TORCH_CK_CUDA_ARCHITECTURES "" CACHE STRING "NVIDIA targets, such as 80;90a"
 set(TORCH_CK_HIP_ARCHITECTURES "" CACHE STRING "AMD targets, such as gfx942;gfx1201")
 option(TORCH_CK_TESTS "Build the C++ tests" OFF)
 
+option(TORCH_CK_SELFTEST "Offer the self-tests and the machine-code check as targets" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -45,4 +47,11 @@ endif()
 if(TORCH_CK_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+# Targets built on request: selftest_hip, selftest_cuda and check_machine_code.
+if(TORCH_CK_SELFTEST)
+  add_subdirectory(tests/selftest)
+  if(TORCH_CK_HIP_ARCHITECTURES)
+    add_subdirectory(tests/machine_code)
+  endif()
 endif()
