@@ -2,7 +2,7 @@ set_source_files_properties(${tile_sources} PROPERTIES LANGUAGE HIP)
 
 add_library(ck_tile_hip STATIC ${tile_sources} runtime.cpp)
 # Packed fp32 arithmetic stalls the matrix cores, and costs moves to pair its operands up.
-target_compile_options(ck_tile_hip PRIVATE -fno-slp-vectorize)
+target_compile_options(ck_tile_hip PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-fno-slp-vectorize>)
 target_compile_definitions(ck_tile_hip PUBLIC __HIP_PLATFORM_AMD__)
 target_include_directories(ck_tile_hip SYSTEM PUBLIC ${TORCH_CK_HIP_INCLUDE_DIR})
 target_link_libraries(ck_tile_hip PUBLIC ck_core hip-lang::host)
