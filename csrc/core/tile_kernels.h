@@ -186,8 +186,8 @@ CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKerne
   if (kernel.tile == Tile::kDecode) {
     if (wave_size_of(architecture) == 64) return {16, 2, 4, 2, 128, 1};
     if (!nvidia) return {16, 2, 4, 2, 64, 2};
-    return traits.weight_bits == 4 ? TileShape{16, 1, 8, 1, 256, 2}
-                                   : TileShape{16, 1, 4, 2, 128, 2};
+    if (traits.weight_bits == 8) return {16, 1, 8, 1, 128, 2};
+    return traits.group == 128 ? TileShape{16, 2, 4, 1, 256, 2} : TileShape{16, 1, 8, 1, 256, 2};
   }
   if (kernel.tile == Tile::kPrefill) return {128, 2, 8, 1, 64, 1};
   if (nvidia) return {64, 2, 4, 1, 128, 2};

@@ -27,17 +27,23 @@ constexpr double kProductsPerCycle = 770;  // of 16-bit elements
 constexpr double kWidenedPerCycle = 120;
 
 // Whether the pipeline can apply `scale` while it walks K.
-bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits) {
+bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits,
+                   Architecture architecture) {
   const bool coarse_enough = scale.k_shift >= std::countr_zero(static_cast<unsigned>(traits.group));
   if (traits.scaling == Scaling::kHardware) {
     return scale.present() && scale.format == Format::kE8M0 && coarse_enough;
   }
-  return !scale.varies_along_k() || (coarse_enough && !is_fp8(scale.format));
+  const bool widens_to_fp8 = traits.math == Math::kFp8 && traits.weight_bits == 4;
+  const bool decodable = !is_fp8(scale.format) ||
+                         (widens_to_fp8 && scale.format == format_of(Math::kFp8, architecture));
+  return !scale.varies_along_k() || (coarse_enough && decodable);
 }
 
-bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits) {
+bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architecture architecture) {
   const BlockValues& b_scale = problem.b_scale;
-  if (!fits_pipeline(problem.a_scale, traits) || !fits_pipeline(b_scale, traits)) return false;
+  if (!fits_pipeline(problem.a_scale, traits, architecture) ||
+      !fits_pipeline(b_scale, traits, architecture))
+    return false;
   if (traits.scaling == Scaling::kRow) return !problem.a_scale.varies_along_k();
   if (traits.scaling != Scaling::kTokenAndTile || !b_scale.varies_along_k()) return true;
   // Under permuteN the 16 rows of a tile are spread over 16 * repeats columns.
@@ -166,7 +172,7 @@ bool can_run(TileKernel kernel, const GemmProblem& problem, Architecture archite
   const bool whole_chunks =
       problem.k > 0 && problem.k % (8 * kChunkBytes / traits.weight_bits) == 0;
   return whole_chunks && problem.b.chunks_are_aligned() &&
-         formats_fit(problem, traits, architecture) && scales_fit(problem, traits);
+         formats_fit(problem, traits, architecture) && scales_fit(problem, traits, architecture);
 }
 
 TilePlan plan_tiles(const GemmProblem& problem, const DeviceInfo& device) {

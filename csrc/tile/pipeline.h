@@ -20,6 +20,7 @@ inline constexpr int kPrefetchBytes = 32768;
 template <typename C>
 class Pipeline {
   static constexpr Math kMath = C::kMath;
+  static constexpr bool kOnNvidia = is_nvidia(kArchitecture);
   static constexpr bool kHardwareScales = C::kScaling == Scaling::kHardware;
   static constexpr bool kHasTokenScales = C::kScaling != Scaling::kRow;
   static constexpr int kRowsToAScale = C::kScaling == Scaling::kTokenAndTile ? kTileRows : 1;
@@ -92,16 +93,7 @@ class Pipeline {
       if (C::kTokens > 16 || k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
-#pragma unroll
-      for (int step = 0; step < C::kSteps; ++step) {
-        typename C::WeightRuns weights;
-        widen_weights(buffer, codes, step, weights);
-        if constexpr (kHardwareScales) {
-          multiply_microscaled(buffer, weights, C::wave_k() * C::kSteps + step);
-        } else {
-          multiply(buffer, weights, C::wave_k() * C::kSteps + step);
-        }
-      }
+      multiply_stage(buffer, codes);
     }
 
     if constexpr (C::kWavesK > 1) add_across_waves();
@@ -154,47 +146,73 @@ class Pipeline {
     if constexpr (C::kWidensNibbles) zeros_.commit(buffer.zeros);
   }
 
-  // Sets every run of `runs` from its `codes`. `widen` takes a word of them and the row, within the
-  // wave's first tile, whose lane it is.
+  // Calls `use` with a function that turns a word of weights into what the instruction takes. That
+  // function is also told the word's step, and its row counted from the lane's first.
+  template <typename Use>
+  CK_DEVICE void with_widener(const Buffer& buffer, Use use) const {
+    const Format format = problem_.b.format;
+    if constexpr (C::kWidensBytes) {
+      with_byte_widener(format, shared_.tables[0], [&](auto widen) {
+        use([&](uint32_t word, int, int) { return widen(word); });
+      });
+    } else if constexpr (C::kWidensToFp8) {
+      const Words<4> table = fp8_codes_of(format);
+      use([&](uint32_t word, int, int) { return look_up_nibbles(word, table); });
+    } else if constexpr (!C::kWidensNibbles) {
+      use([](uint32_t word, int, int) { return Words<1>{word}; });
+    } else if (format == Format::kFp4) {
+      use([](uint32_t word, int, int) { return widen_fp4<kMath>(word); });
+    } else if (!problem_.b_zero.present()) {
+      use([](uint32_t word, int, int) { return widen_int4<kMath, false>(word, kInt4DefaultZero); });
+    } else {
+      const auto* zeros = buffer.zeros.codes + C::first_wave_row() + Lanes::operand_row();
+      use([zeros](uint32_t word, int step, int row) {
+        return widen_int4<kMath, true>(word, zeros[row][C::wave_k() * C::kSteps + step]);
+      });
+    }
+  }
+
   template <typename Widen>
-  static CK_DEVICE void widen_runs(const typename Weights::Codes& codes, int step,
-                                   typename C::WeightRuns& runs, Widen widen) {
+  static CK_DEVICE void widen_step(const typename Weights::Codes& codes, int step, Widen widen,
+                                   typename C::WeightRuns& runs) {
 #pragma unroll
     for (int tile = 0; tile < C::kRowTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Lanes::kOperandRows; ++i) {
 #pragma unroll
         for (int word = 0; word < Weights::kCodeWords; ++word) {
-          runs[tile][i].set_part(word,
-                                 widen(codes.runs[step][tile][i][word], tile * kTileRows + i));
+          const uint32_t packed = codes.runs[step][tile][i][word];
+          runs[tile][i].set_part(word, widen(packed, step, tile * kTileRows + i));
         }
       }
     }
   }
 
-  CK_DEVICE void widen_weights(const Buffer& buffer, const typename Weights::Codes& codes, int step,
-                               typename C::WeightRuns& runs) const {
-    if constexpr (C::kWidensBytes) {
-      with_byte_widener(problem_.b.format, shared_.tables[0], [&](auto widen) {
-        widen_runs(codes, step, runs, [&](uint32_t word, int) { return widen(word); });
-      });
-    } else if constexpr (C::kWidensToFp8) {
-      const Words<4> table = fp8_codes_of(problem_.b.format);
-      widen_runs(codes, step, runs,
-                 [&](uint32_t word, int) { return look_up_nibbles(word, table); });
-    } else if constexpr (!C::kWidensNibbles) {
-      widen_runs(codes, step, runs, [](uint32_t word, int) { return Words<1>{word}; });
-    } else if (problem_.b.format == Format::kFp4) {
-      widen_runs(codes, step, runs, [](uint32_t word, int) { return widen_fp4<kMath>(word); });
-    } else if (!problem_.b_zero.present()) {
-      widen_runs(codes, step, runs, [](uint32_t word, int) {
-        return widen_int4<kMath, false>(word, kInt4DefaultZero);
+  // `widen` sets the runs of a step.
+  template <typename Widen>
+  CK_DEVICE void multiply_steps(const Buffer& buffer, Widen widen) {
+#pragma unroll
+    for (int step = 0; step < C::kSteps; ++step) {
+      typename C::WeightRuns weights;
+      widen(step, weights);
+      if constexpr (kHardwareScales) {
+        multiply_microscaled(buffer, weights, C::wave_k() * C::kSteps + step);
+      } else {
+        multiply(buffer, weights, C::wave_k() * C::kSteps + step);
+      }
+    }
+  }
+
+  // With few tokens widening is most of the work, and NVIDIA's compiler mingles it with the
+  // multiplies if the branch on the format goes around both. Elsewhere that only costs registers.
+  CK_DEVICE void multiply_stage(const Buffer& buffer, const typename Weights::Codes& codes) {
+    if constexpr (kOnNvidia && C::kTokens <= 16 && C::kStep == kBlockK) {
+      with_widener(buffer, [&](auto widen) {
+        multiply_steps(buffer, [&](int step, auto& runs) { widen_step(codes, step, widen, runs); });
       });
     } else {
-      const auto* zeros = buffer.zeros.codes + C::first_wave_row() + Lanes::operand_row();
-      const int group = C::wave_k() * C::kSteps + step;
-      widen_runs(codes, step, runs, [=](uint32_t word, int row) {
-        return widen_int4<kMath, true>(word, zeros[row][group]);
+      multiply_steps(buffer, [&](int step, auto& runs) {
+        with_widener(buffer, [&](auto widen) { widen_step(codes, step, widen, runs); });
       });
     }
   }

@@ -262,9 +262,16 @@ class GroupValueStage {
     if (bytes_ == 0 && takes_part()) store(buffer, [](uint32_t /*code*/) { return 1.0F; });
   }
 
-  // Decodes scales, which are never FP8 here.
   CK_DEVICE void commit(Floats& buffer) const {
     if (bytes_ == 0 || !takes_part()) return;
+    // Composable Kernel's INT4 weights come with e4m3 scales. No other recipe takes FP8 ones.
+    if constexpr (C::kWidensToFp8) {
+      if (is_fp8(format_)) {
+        store(buffer,
+              [](uint32_t code) { return float16_value(widen_fp8<Math::kFloat16>(code)[0]); });
+        return;
+      }
+    }
     const int shift = bytes_ == 1 ? 23 : 32 - 8 * bytes_;
     const uint32_t least = bytes_ == 1 ? 1U << 22 : 0;  // E8M0's code 0 is subnormal in fp32
     store(buffer, [&](uint32_t code) {

@@ -125,7 +125,7 @@ class CaseList {
     if (random_.between(0, 9) == 0) return std::nullopt;
     const int group = group_shift_;
     return ValuesSpec{
-        .format = random_.among({kFloat32, kFloat32, kBFloat16, kFloat16, kE8M0, kE4M3}),
+        .format = random_.among({kFloat32, kFloat32, kBFloat16, kFloat16, kE8M0, kE4M3, kE4M3Fnuz}),
         .row_shift = static_cast<uint8_t>(random_.among(row_shifts)),
         .k_shift =
             static_cast<uint8_t>(random_.among({group, group, group, group + 1, +kWholeAxis})),
