@@ -11,12 +11,14 @@ from torch_ck import _fnuz, _formats
 from torch_ck._dequantize import inferred_block_size
 from torch_ck._formats import E8M0_DTYPES, block_count, name_of
 from torch_ck._library import TORCH_VERSION
-from torch_ck._ops import quant_gemm, quantize
+from torch_ck._ops import quantize
 from torch_ck._preshuffle import preshuffle, unshuffle
-from torch_ck._registration import QUANT_GEMM, QUANTIZE
+from torch_ck._registration import QUANT_GEMM, QUANT_GEMM_OUT, QUANTIZE
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
 _SCALES = ("weight_scale", "input_scale")
+# The op reads these from the shape of the scale, whatever N and K.
+_EVIDENT_BLOCKS = ((128, 128), (1, 128), (1, -1), (-1, -1))
 
 # AOTInductor 2.10 hands a custom op another dtype than it was given. 2.16 is known not to.
 _EXPORT_GARBLES_DTYPES = TORCH_VERSION < (2, 16)
@@ -126,8 +128,10 @@ class QuantLinear(nn.Module):
                 tensor = tensor.detach().to(weight.device, copy=True).contiguous()
             self.register_buffer(name, tensor)
 
-        # What forward() passes on, prepared once.
-        self._gemm_options: dict[str, Any] = {"block_size": self.block_size}
+        # Keyword arguments cost microseconds in each call, so only the necessary ones are passed.
+        self._gemm_options: dict[str, Any] = {}
+        if self.block_size not in _EVIDENT_BLOCKS:
+            self._gemm_options["block_size"] = self.block_size
         if self.out_features % 16:
             self._gemm_options["n"] = self.out_features
         if packed == "fp4" and weight_scale.dtype != torch.uint8:
@@ -169,6 +173,8 @@ class QuantLinear(nn.Module):
             if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
                 raise RuntimeError(f"x has dtype {x.dtype}; expected bfloat16, float16 or float32")
             return (x.bfloat16() if x.dtype == torch.float32 else x), None
+        if scale is None and self._input_scale_name == "float32":
+            return QUANTIZE(x, self._input_format, block_size)
         return QUANTIZE(
             x, self._input_format, block_size, scale_dtype=self._input_scale_name, scale=scale
         )
@@ -178,21 +184,17 @@ class QuantLinear(nn.Module):
         k = a.shape[-1] * 2 if self._input_format == "fp4" else a.shape[-1]
         if k != self.in_features:
             raise RuntimeError(f"the input has {k} features; expected {self.in_features}")
+        tensors, options = self._buffers, self._gemm_options
+        operands = a, tensors["weight"], a_scale, tensors["weight_scale"]
+        if tensors["bias"] is not None or tensors["weight_zero"] is not None:
+            options = {"bias": tensors["bias"], "b_zero": tensors["weight_zero"], **options}
+        if out_dtype == torch.bfloat16:
+            return QUANT_GEMM(*operands, **options)
         if _EXPORT_GARBLES_DTYPES and torch.compiler.is_exporting():
             out = a.new_empty((*a.shape[:-1], self.out_features), dtype=out_dtype)
-            options = {"bias": self.bias, "b_zero": self.weight_zero, **self._gemm_options}
-            return quant_gemm(a, self.weight, a_scale, self.weight_scale, out=out, **options)
-        tensors = self._buffers
-        return QUANT_GEMM(
-            a,
-            tensors["weight"],
-            a_scale,
-            tensors["weight_scale"],
-            bias=tensors["bias"],
-            b_zero=tensors["weight_zero"],
-            out_dtype=out_dtype,
-            **self._gemm_options,
-        )
+            QUANT_GEMM_OUT(out, *operands, **options)
+            return out
+        return QUANT_GEMM(*operands, out_dtype=out_dtype, **options)
 
     def extra_repr(self) -> str:
         return (

@@ -57,7 +57,7 @@ def from_pretrained(
     place = default_device() if device is None else torch.device(device)
     loader = Loader(checkpoint, place, dtype, scheme, skip, activations)
     shard = None
-    if tensor_parallel is not False:
+    if tensor_parallel:
         group = None if tensor_parallel is True else tensor_parallel
         shard = sharder_for(loader.model, group)
         progress = progress and distributed.get_rank(group) == 0

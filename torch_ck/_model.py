@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_ck._linear import quantize_layer
+from torch_ck._linear import QuantLinear, quantize_layer
 from torch_ck._saving import save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
@@ -117,6 +117,8 @@ def quantize_model(
     # Checked first, so that a refusal leaves the model whole.
     for name in names:
         check_layer(name, weight_of(model.get_submodule(name)), scheme, activations)
+    if not names and not any(isinstance(module, QuantLinear) for module in model.modules()):
+        warnings.warn("the model has no plain nn.Linear to quantize outside skip", stacklevel=2)
     if experts := stacked_experts(model):
         warnings.warn(f"stacked experts, such as {experts[0]}, stay unquantized", stacklevel=2)
 

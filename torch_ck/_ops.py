@@ -56,6 +56,10 @@ def quant_gemm(
     if getattr(b, "is_shuffled", False) and b.ndim == 2:
         raise RuntimeError(AITER_MARK_ERROR)
     if out is None:
+        is_plain = bias is None and b_zero is None and block_size is None and n is None
+        is_plain = is_plain and out_dtype is None and split_k is None and not batch_invariant
+        if is_plain and a_format is None and b_format is None:
+            return QUANT_GEMM(a, b, a_scale, b_scale)  # keywords nearly double the host time
         return QUANT_GEMM(
             a,
             b,
@@ -112,4 +116,6 @@ def quantize(
     Returns:
         The elements and their scales, as `quant_gemm` and `dequantize` take them.
     """
+    if scale is None and scale_dtype == torch.float32:
+        return QUANTIZE(x, name_of(dtype), block_size)
     return QUANTIZE(x, name_of(dtype), block_size, scale_dtype=name_of(scale_dtype), scale=scale)

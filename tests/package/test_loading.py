@@ -7,7 +7,7 @@ from tiny_models import TOKENS, check_against, tiny_llama, transformers
 
 # isort: split
 from checkpoints import BLOCK_FP8, FORMATS, GPTQ, edit_config, edit_tensors, write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, distance, same_state
+from emulation import SCHEMES, EmulatedLinear, same_state
 
 import torch_ck
 
@@ -120,13 +120,30 @@ def test_a_multimodal_model_with_nested_settings_and_older_names(tmp_path):
     check_against(load(tmp_path), model, layers=1)
 
 
-@torch.no_grad()
-def test_gpt2(tmp_path):
-    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=1, n_head=2)
-    model = transformers.GPT2LMHeadModel(config).eval()
-    model.save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("gpt2", {}),  # transposed layers
+        ("gptj", {"rotary_dim": 8}),  # a computed table that bfloat16 would spoil
+        ("gemma3_text", {"intermediate_size": 64, "head_dim": 16}),  # a computed embedding scale
+    ],
+)
+def test_the_rest_of_a_model_is_as_transformers_loads_it(tmp_path, architecture, sizes):
+    common = {
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+    }
+    config = transformers.AutoConfig.for_model(
+        architecture, num_attention_heads=4, **common | sizes
+    )
+    auto_model = transformers.AutoModelForCausalLM
+    auto_model.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    expected = torch_ck.quantize_model(auto_model.from_pretrained(tmp_path), "int8-row")
     loaded = load(tmp_path, scheme="int8-row")
-    assert 0 < distance(loaded(TOKENS).logits, model(TOKENS).logits) < 0.01
+    assert same_state(dict(loaded.named_buffers()), dict(expected.named_buffers()))
+    assert torch.equal(loaded(TOKENS).logits, expected(TOKENS).logits)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +198,8 @@ def test_bad_files_are_named(tmp_path):
     tiny_llama().save_pretrained(tmp_path, max_shard_size="1MB")
     with pytest.raises(ValueError, match="not quantized; expected a scheme"):
         load(tmp_path)
+    with pytest.raises(ValueError, match="Linear to quantize"):
+        load(tmp_path, scheme="fp8-row", skip="*")
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(ValueError, match=f"{shard.name} is truncated"):

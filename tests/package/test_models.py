@@ -87,6 +87,8 @@ def test_a_refusal_leaves_the_model_whole():
     model = nn.Sequential(nn.Linear(32, 33), nn.Linear(33, 8))
     with pytest.raises(ValueError, match="1 has 33 inputs"):
         torch_ck.quantize_model(model, "int4-group")
+    with pytest.warns(UserWarning, match="Linear to quantize"):
+        torch_ck.quantize_model(model, skip="*")
     assert not quantized_names(model)
     with pytest.raises(ValueError, match="from_linear"):
         torch_ck.quantize_model(model[0])

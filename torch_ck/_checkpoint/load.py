@@ -25,15 +25,18 @@ _HARMLESS_KEYS = (r"position_ids$", r"inv_freq$", r"\.(masked_)?bias$", r"\.(k|v
 
 
 def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
-    """A model whose parameters take no memory. Buffers are real, as files omit computed ones."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:
-            return None  # keeps tied parameters one object
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with torch.device("meta"):
         return model_type._from_config(copy.deepcopy(config), dtype=dtype)
+
+
+def _compute_buffers(model: Any) -> None:
+    """Fills the buffers that files omit, such as rotary tables, the way Transformers does."""
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            owner, _, part = name.rpartition(".")
+            setattr(model.get_submodule(owner), part, torch.zeros_like(buffer, device="cpu"))
+    model.initialize_weights()  # costs nothing for the parameters, which are still empty
 
 
 def _model_for(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
@@ -58,6 +61,7 @@ def _model_for(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
             f"{checkpoint.folder}: {experts[0]} belongs to a mixture of experts, which needs a "
             "grouped GEMM that torch_ck does not have yet"
         )
+    _compute_buffers(model)
     return model
 
 
@@ -104,6 +108,8 @@ class Loader:
         self.model = _model_for(checkpoint, dtype)
         self.keys = _keys_by_module(self.model, checkpoint)
         self.to_quantize = set(_model.layers_to_quantize(self.model, skip) if scheme else ())
+        if scheme and not self.to_quantize:
+            raise ValueError(f"{checkpoint.folder} has no plain nn.Linear to quantize outside skip")
         self.unread = set(checkpoint.files)
 
         # Files hold a tied parameter under only one of its names.
