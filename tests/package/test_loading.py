@@ -135,9 +135,7 @@ def test_the_rest_of_a_model_is_as_transformers_loads_it(tmp_path, architecture,
         "num_hidden_layers": 1,
         "num_attention_heads": 4,
     }
-    config = transformers.AutoConfig.for_model(
-        architecture, num_attention_heads=4, **common | sizes
-    )
+    config = transformers.AutoConfig.for_model(architecture, **common, **sizes)
     auto_model = transformers.AutoModelForCausalLM
     auto_model.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
     expected = torch_ck.quantize_model(auto_model.from_pretrained(tmp_path), "int8-row")
