@@ -190,7 +190,7 @@ class QuantLinear(nn.Module):
             options = {"bias": tensors["bias"], "b_zero": tensors["weight_zero"], **options}
         if out_dtype == torch.bfloat16:
             return QUANT_GEMM(*operands, **options)
-        if _EXPORT_GARBLES_DTYPES and torch.compiler.is_exporting():
+        if _EXPORT_GARBLES_DTYPES and _is_exporting():
             out = a.new_empty((*a.shape[:-1], self.out_features), dtype=out_dtype)
             QUANT_GEMM_OUT(out, *operands, **options)
             return out
@@ -302,6 +302,11 @@ class QuantLinear(nn.Module):
             state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         self._match_device()
+
+
+def _is_exporting() -> bool:
+    # Under torch.compile, PyTorch 2.10 and 2.11 answer True whatever the flag says.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _warn_of_missing_gradient() -> None:

@@ -44,3 +44,16 @@ def test_layers_survive_aot_inductor(tmp_path):
     loaded = torch._inductor.aoti_load_package(package)
     for rows in (2, 33):
         torch.testing.assert_close(loaded(x[:rows]), model(x[:rows]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_compiled_layer_calls_the_functional_op(device, dtype):
+    layer, x = layer_for("fp8-block", device), torch.randn(3, 320).to(device, dtype)
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph.forward
+
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend=backend)(x), layer(x))
+    assert torch.ops.ck.quant_gemm.default in targets
