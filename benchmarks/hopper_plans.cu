@@ -1,8 +1,9 @@
 // Checks and times every plan that the Hopper planner considers, to calibrate its cost model.
 //
-//   hopper_plans [plain] [slack=2] < shapes     # one "M N K" to a line; writes CSV
+//   hopper_plans [plain] [untimed] [slack=2] < shapes     # one "M N K" to a line; writes CSV
 //
-// Plans predicted to take more than `slack` times the best are left out.
+// Plans predicted to take more than `slack` times the best are left out. `untimed` only checks,
+// which takes every kernel through compute-sanitizer.
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -141,7 +142,12 @@ class Bench {
   cudaEvent_t stop_ = nullptr;
 };
 
-int sweep(bool plain, float slack) {
+bool fits_in_pool(int64_t m, int64_t n, int64_t k) {
+  return n % kTileRows == 0 && m * k + std::max(2 * n * k, kRotatedBytes + n * k) <= kPoolBytes &&
+         2 * m * n <= kPoolBytes;
+}
+
+int sweep(bool plain, bool timed, float slack) {
   const Device& device = prepared_device(0);
   Bench bench(plain);
   int failures = 0;
@@ -150,6 +156,10 @@ int sweep(bool plain, float slack) {
   for (int m = 0, n = 0, k = 0; std::cin >> m >> n >> k;) {
     const GemmProblem problem = bench.problem(m, n, k, 0);
     const std::optional<Plan> best = best_plan(problem, device);
+    if (!best || !fits_in_pool(m, n, k)) {
+      std::cerr << "cannot run " << m << " x " << n << " x " << k << '\n';
+      return 1;
+    }
     for (const Plan& plan : candidate_plans(problem, device)) {
       if (plan.microseconds > best->microseconds * slack) continue;
       const Tile& tile = kTiles[plan.tile];
@@ -158,7 +168,7 @@ int sweep(bool plain, float slack) {
       std::printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", m, n, k, int{tile.decode},
                   tile.tokens, tile.channels, tile.scale_span, plan.slices, int{plan.paired},
                   plan.blocks, plan.prefetch_steps, plan.lead_steps, plan.microseconds,
-                  bench.microseconds(problem, plan), errors);
+                  timed ? bench.microseconds(problem, plan) : 0.0F, errors);
       std::fflush(stdout);
     }
   }
@@ -170,10 +180,12 @@ int sweep(bool plain, float slack) {
 
 int main(int argc, char** argv) {
   bool plain = false;
+  bool timed = true;
   float slack = 2;
   for (const std::string& word : std::vector<std::string>(argv + 1, argv + argc)) {
     if (word == "plain") plain = true;
+    if (word == "untimed") timed = false;
     if (word.starts_with("slack=")) slack = std::stof(word.substr(6));
   }
-  return torch_ck::hopper::sweep(plain, slack);
+  return torch_ck::hopper::sweep(plain, timed, slack);
 }

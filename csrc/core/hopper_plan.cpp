@@ -1,6 +1,7 @@
 #include "core/hopper_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/split_k.h"
@@ -29,7 +30,7 @@ bool is_supported(const GemmProblem& p) {
   if (p.k == 0 || !has_32_bit_indices(p.a_scale, p.m, p.k) ||
       !has_32_bit_indices(p.b_scale, p.n, p.k) || !has_32_bit_indices(p.bias, p.n, p.k))
     return false;
-  return p.k > 0 && std::max({p.m, p.n, p.k}) <= kLargestExtent && !p.batch_invariant &&
+  return std::max({p.m, p.n, p.k}) <= kLargestExtent && !p.batch_invariant &&
          p.split_k <= kMaxClusterSize && tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) &&
          p.a_scale.k_shift >= kBlockKShift && p.b_scale.k_shift >= kBlockKShift;
 }
@@ -40,45 +41,87 @@ bool scales_fit(const GemmProblem& p, const Tile& tile) {
   return (int64_t{1} << p.b_scale.row_shift) >= std::max(tile.scale_span, mixed_rows);
 }
 
+// The time of one call among many in a row. The constants here and in kTiles are fitted to
+// benchmarks/hopper_plans.cu on an H100 SXM, with most weight on choosing the fastest plan.
+float predict_microseconds(const GemmProblem& p, const Device& device, const Plan& plan,
+                           int64_t token_tiles, int64_t tiles) {
+  const Tile& tile = kTiles[plan.tile];
+  const double sms = device.clusters[1];
+  const double blocks = plan.blocks;
+  const double slices = plan.slices;
+  const double room = device.clusters[plan.slices] * slices;
+  const double sharing = std::ceil(blocks / room);  // blocks on the fullest SM
+  const double waves = std::ceil(static_cast<double>(tiles) * slices / blocks);
+  const double busy_sms = std::min(blocks, sms);
+  const double evenness =
+      static_cast<double>(tiles) * slices / (waves * std::ceil(blocks / sms) * busy_sms);
+  const double area = tile.tokens * tile.channels / (128.0 * 64);
+  const double rows = tile.tokens + tile.channels;
+
+  // Blocks on one SM share its intake, and the clock sinks as more tensor cores are busy.
+  const double step = std::max<double>(tile.step_microseconds, sharing > 1 ? 0.0022 * rows : 0) +
+                      0.019 * area * evenness * busy_sms / sms;
+  const double math = waves * (ceil_div(k_blocks(p.k), plan.slices) * step + 0.091 * area) *
+                      (plan.paired ? 0.984 : 1);
+
+  // Memory reaches its speed only with enough weights on their way, spread evenly over the SMs.
+  const double bytes = (static_cast<double>(p.n) + p.m) * p.k + 0.88 * p.m * p.n;
+  const double megabytes_in_flight =
+      blocks / static_cast<double>(token_tiles) * 0.2 / tile.blocks_per_sm() * tile.channels / rows;
+  const double memory =
+      bytes / 4.67e6 * (1 + 0.43 * (1 / evenness - 1) + 1.56 / megabytes_in_flight);
+
+  // Without room beside this kernel, the next one starts late.
+  const double start = 2 * blocks > room * tile.blocks_per_sm() ? 2.0 : 1.67;
+  const double store = 0.152 * area * sharing / slices;
+  const double exchange =
+      plan.slices > 1 ? 0.16 + (0.39 + 1.47 * blocks / sms) * area * (1 - 1 / slices) : 0;
+
+  // Neither hides the other fully.
+  constexpr double kOverlap = 1.71;
+  const double main_loop =
+      std::pow(std::pow(math, kOverlap) + std::pow(memory, kOverlap), 1 / kOverlap);
+  return static_cast<float>(start + main_loop + store + exchange);
+}
+
+// Enough weights to keep memory busy from one kernel's last load to the next one's first. More
+// would only hold up that first load, which queues behind the prefetch.
+constexpr int64_t kPrefetchBytes = 4 << 20;
+constexpr int kLeadSteps = 2;
+
 template <typename Visit>
 void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
   if (!is_supported(p)) return;
-  const int sms = device.clusters[1];
-  const int steps = k_blocks(p.k);
+  const int64_t sms = device.clusters[1];
   for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
     const Tile& tile = kTiles[index];
-    if (!scales_fit(p, tile)) continue;
     const int64_t token_tiles = ceil_div(p.m, tile.tokens);
     const int64_t tiles = token_tiles * ceil_div<int64_t>(p.b.stored_rows, tile.channels);
-    if (tiles * kMaxClusterSize > kLargestExtent) continue;
+    if (!scales_fit(p, tile) || tiles * kMaxClusterSize > kLargestExtent) continue;
     const auto offer = [&](int slices, bool paired, int64_t blocks) {
+      const int64_t step_bytes = ceil_div(blocks, token_tiles) * tile.channels * kBlockK;
       Plan plan{
-          .tile = index, .slices = slices, .paired = paired, .blocks = static_cast<int>(blocks)};
-      const int64_t step_bytes =
-          std::max<int64_t>(blocks / token_tiles, 1) * tile.channels * kBlockK;
-      plan.prefetch_steps =
-          p.m <= 128 ? static_cast<int>(ceil_div<int64_t>(4 << 20, step_bytes)) : 1;
-      plan.lead_steps = 2;
-      const double waves = static_cast<double>(ceil_div<int64_t>(tiles * slices, sms));
-      plan.microseconds = static_cast<float>(
-          waves *
-          (ceil_div(steps, slices) * std::max(tile.tokens * tile.channels / 32.0,
-                                              2.0 * (tile.tokens + tile.channels) + 60) +
-           (slices > 1 ? 500 + tile.tokens * tile.channels / 8.0 : 200)) /
-          1700);
+          .tile = index,
+          .slices = slices,
+          .paired = paired,
+          .blocks = static_cast<int>(blocks),
+          .prefetch_steps = p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1,
+          .lead_steps = kLeadSteps};
+      plan.microseconds = predict_microseconds(p, device, plan, token_tiles, tiles);
       visit(plan);
     };
     if (p.split_k <= 1) {
-      offer(1, false, std::min<int64_t>(tiles, sms));
-      if (tile.blocks_per_sm() == 2 && tiles > sms)
-        offer(1, false, std::min<int64_t>(tiles, 2 * sms));
-      if (tile.math_groups() == 2 && token_tiles % 2 == 0) {
-        offer(1, true, std::min<int64_t>(tiles, 2 * device.clusters[2]));
+      offer(1, false, std::min(tiles, sms));
+      if (tile.blocks_per_sm() == 2 && tiles > sms) offer(1, false, std::min(tiles, 2 * sms));
+      if (tile.math_groups() == 2 && token_tiles % 2 == 0 && device.clusters[2] > 0) {
+        offer(1, true, std::min(tiles, int64_t{2} * device.clusters[2]));
       }
     }
-    for (int slices = 2; slices <= std::min(steps, kMaxClusterSize); ++slices) {
-      const bool one_wave = tiles <= int64_t{device.clusters[slices]} * tile.blocks_per_sm();
-      if (p.split_k == 0 ? one_wave : p.split_k == slices) offer(slices, false, tiles * slices);
+    for (int slices = 2; slices <= std::min(k_blocks(p.k), kMaxClusterSize); ++slices) {
+      const int64_t resident = int64_t{device.clusters[slices]} * tile.blocks_per_sm();
+      if (p.split_k == 0 ? tiles <= resident : p.split_k == slices && resident > 0) {
+        offer(slices, false, tiles * slices);
+      }
     }
   }
 }

@@ -16,28 +16,27 @@ inline constexpr int kMaxClusterSize = 8;
 struct Tile {
   int tokens;
   int channels;
-  bool decode;          // weights take wgmma's 64-row side and tokens its flexible side
-  int scale_span = 64;  // channels that must share a scale that varies along K
+  bool decode;              // weights take wgmma's 64-row side and tokens its flexible side
+  int scale_span;           // channels that must share a scale that varies along K
+  float step_microseconds;  // for one K block, with the SM to itself
 
   [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
   // Small blocks leave half of the SM free for the next kernel to start in.
   [[nodiscard]] constexpr int blocks_per_sm() const { return math_groups() == 1 ? 2 : 1; }
 };
 
-inline constexpr std::array<Tile, 13> kTiles = {{
-    {8, 64, true},
-    {8, 128, true},
-    {16, 64, true},
-    {16, 128, true},
-    {32, 64, true},
-    {32, 128, true},
-    {64, 64, true, 1},
-    {64, 64, false},
-    {64, 128, false, 128},
-    {128, 64, false},
-    {128, 128, false, 128},
-    {128, 192, false},
-    {128, 256, false, 128},
+inline constexpr std::array<Tile, 11> kTiles = {{
+    {8, 64, true, 64, 0.111F},
+    {16, 64, true, 64, 0.113F},
+    {16, 128, true, 64, 0.189F},
+    {32, 64, true, 64, 0.137F},
+    {64, 64, true, 1, 0.3F},
+    {64, 64, false, 64, 0.156F},
+    {64, 128, false, 128, 0.259F},
+    {128, 64, false, 64, 0.191F},
+    {128, 128, false, 128, 0.306F},
+    {128, 192, false, 64, 0.442F},
+    {128, 256, false, 128, 0.565F},
 }};
 
 struct Device {

@@ -58,7 +58,10 @@ struct Arguments {
   BlockValues channel_scale;  // applied once, at the end
   BlockValues bias;
   Output out;
-  CUtensorMap tokens;
+  // TMA fills rows past the end with zeros, and more slowly than it loads real ones. So the last
+  // token tile has a shorter box; what its other rows hold reaches no stored result.
+  CUtensorMap tokens;       // valid if there is a whole tile
+  CUtensorMap last_tokens;  // valid if there is a partial one
   CUtensorMap weights;
   CUtensorMap results;  // valid if store_by_tma
 };

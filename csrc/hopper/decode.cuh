@@ -14,6 +14,8 @@ struct DecodeConfig {
   static constexpr int kScaleSpan = scale_span;
   static constexpr int kMathGroups = 1;
   static constexpr int kParts = channels / kWgmmaRows;
+  __device__ static int token_in_slot(int slot) { return slot; }
+
   // An inbox of its own saves split-K a cluster barrier.
   static constexpr int kEpilogueBytes = inbox_bytes(kGroupWarps, kParts* tokens / 8);
 };
@@ -158,12 +160,13 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
 template <typename Config>
 __global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
     decode_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::start(args);
+  auto& pipeline = Pipeline<Config>::of_this_block();
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
     pipeline.load(args, warp);
   } else {
+    pipeline.set_up(args, warp - kGroupWarps);
     setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
     multiply_decode(args, pipeline, warp - kGroupWarps);
   }

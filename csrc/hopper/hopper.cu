@@ -177,8 +177,11 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
       .channel_scale = once_per_channel ? problem.b_scale : BlockValues{},
       .bias = problem.bias,
       .out = problem.out,
-      .tokens = operand_map(problem.a, problem.k, tile.tokens, 1),
       .weights = operand_map(problem.b, problem.k, tile.channels, plan.paired ? 2 : 1)};
+  if (problem.m >= tile.tokens) args.tokens = operand_map(problem.a, problem.k, tile.tokens, 1);
+  if (const int rows = problem.m % tile.tokens; rows != 0) {
+    args.last_tokens = operand_map(problem.a, problem.k, rows, 1);
+  }
   for (int slice = 0; slice < plan.slices; ++slice) {
     args.slice_starts[slice + 1] = k_slice(args.steps, plan.slices, slice).end;
   }

@@ -104,26 +104,41 @@ struct Pipeline {
   uint64_t empty[kStages];
   uint64_t inbox_full;
 
-  // Every thread calls this first.
-  __device__ static Pipeline& start(const Arguments& args) {
+  __device__ static Pipeline& of_this_block() {
     extern __shared__ __align__(1024) uint8_t shared_memory[];
-    auto& pipeline = *reinterpret_cast<Pipeline*>(shared_memory);
-    if (threadIdx.x < kStages) {
-      ptx::mbarrier_init(&pipeline.full[threadIdx.x], 2 + kTokenScaleWarps);
-      ptx::mbarrier_init(&pipeline.empty[threadIdx.x], kMathWarps * (args.paired ? 2 : 1));
-      if (threadIdx.x == 0) ptx::mbarrier_init(&pipeline.inbox_full, kMathWarps);
+    return *reinterpret_cast<Pipeline*>(shared_memory);
+  }
+
+  // The math warps do this, while the loading warps work out their first addresses.
+  __device__ void set_up(const Arguments& args, int math_warp) {
+    if (math_warp == 0) {
+      if (lane_index() < kStages) {
+        ptx::mbarrier_init(&full[lane_index()], 2 + kTokenScaleWarps);
+        ptx::mbarrier_init(&empty[lane_index()], kMathWarps * (args.paired ? 2 : 1));
+      }
+      if (lane_index() == 0) ptx::mbarrier_init(&inbox_full, kMathWarps);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
-    } else if (threadIdx.x == kWarpSize) {
+    } else if (math_warp == 1 && elect_sync()) {
       prefetch_tensormap(args.weights);
-      prefetch_tensormap(args.tokens);
+      prefetch_tensormap(args.m >= kTokens ? args.tokens : args.last_tokens);
       if (args.store_by_tma) prefetch_tensormap(args.results);
+    } else if (math_warp == 2) {
+      prefetch_values(args.weight_scale, args);
+    } else if (math_warp == 3) {
+      prefetch_values(args.channel_scale, args);
+      prefetch_values(args.bias, args);
     }
-    __syncthreads();
+    wait_for_set_up(args);
+  }
+
+  // Every warp calls this once, before it touches a barrier.
+  __device__ static void wait_for_set_up(const Arguments& args) {
+    __syncwarp();
+    bar_sync(0, kThreads);
     if (args.paired || args.slices > 1) {
       ptx::barrier_cluster_arrive(ptx::sem_relaxed);
       ptx::barrier_cluster_wait();
     }
-    return pipeline;
   }
 
   // ---- The math warps' side ----
@@ -171,21 +186,28 @@ struct Pipeline {
   __device__ void load(const Arguments& args, int warp) {
     const Work work(args);
     if (warp == 0) {
-      if (elect_sync()) load_tiles(args, work);
+      const Origin origin = origin_of<Config>(args, work.first);
+      wait_for_set_up(args);
+      if (elect_sync()) load_tiles(args, work, origin);
     } else if (warp == 1) {
-      prefetch_values(args.weight_scale, args);
-      prefetch_values(args.channel_scale, args);
-      prefetch_values(args.bias, args);
-      load_scales<kWeightScales>(args, work, args.weight_scale, weight_scales[0], kWeightScales,
-                                 [&](Origin origin, int i) {
-                                   const int row = origin.channel + i * Config::kScaleSpan;
-                                   return min(args.permutation.column_of(row), args.n - 1);
-                                 });
+      const BlockValues& scale = args.weight_scale;
+      load_scales<kWeightScales>(
+          args, work, scale, weight_scales[0], kWeightScales,
+          [&](Origin origin, int lane_slot, int slot) {
+            const int row = origin.channel + (lane_slot + slot) * Config::kScaleSpan;
+            return min(args.permutation.column_of(row), args.n - 1) >> scale.row_shift;
+          });
     } else if (warp - 2 < kTokenScaleWarps) {
       const int first = (warp - 2) * kScaleRows;
+      const int last = (args.m - 1) >> args.token_scale.row_shift;
       load_scales<lesser(kTokens, kScaleRows)>(
           args, work, args.token_scale, token_scales[0] + first, kTokens,
-          [&](Origin origin, int i) { return min(origin.token + first + i, args.m - 1); });
+          [&](Origin origin, int lane_slot, int slot) {
+            const int lane_token = origin.token + first + Config::token_in_slot(lane_slot);
+            return min(lane_token + Config::token_in_slot(slot), last);
+          });
+    } else {
+      wait_for_set_up(args);
     }
   }
 
@@ -220,16 +242,17 @@ struct Pipeline {
     }
   }
 
-  __device__ void load_tiles(const Arguments& args, const Work& work) {
+  __device__ void load_tiles(const Arguments& args, const Work& work, Origin origin) {
     const int half = args.paired ? work.rank : 0;
     // Weights that only one tile reads must not push the tokens out of L2.
     const uint64_t policy = args.weights_are_read_once ? kEvictFirst : kEvictNormal;
     prefetch_weights(args, work, half);
-    Origin origin = origin_of<Config>(args, work.first);
     cudaGridDependencySynchronize();
 
     Position at;
     for (int tile = work.first; tile < work.end; tile += work.stride) {
+      const int rows = min(kTokens, args.m - origin.token);
+      const CUtensorMap& token_map = rows == kTokens ? args.tokens : args.last_tokens;
       const bool last_tile = tile + work.stride >= work.end;
       for (int step = work.steps.begin; step < work.steps.end; ++step, at.advance()) {
         // The first stage, and its scales above all, must not queue behind a whole ring of loads.
@@ -239,7 +262,7 @@ struct Pipeline {
         wait_until_empty(at);
         uint64_t* const barrier = &full[at.stage];
         origins[at.stage] = origin;
-        mbarrier_arrive_expect_tx(barrier, kTileBytes);
+        mbarrier_arrive_expect_tx(barrier, (rows + kChannels) * kBlockK);
         const int3 box = weight_box(args, origin.channel, step, half);
         if (args.paired) {
           const int32_t coordinates[] = {box.x, box.y, box.z};
@@ -249,7 +272,7 @@ struct Pipeline {
         } else {
           cp_async_bulk_tensor(weights[at.stage], args.weights, box, barrier, policy);
         }
-        cp_async_bulk_tensor(tokens[at.stage], args.tokens, {step * kBlockK, origin.token, 0},
+        cp_async_bulk_tensor(tokens[at.stage], token_map, {step * kBlockK, origin.token, 0},
                              barrier, kEvictNormal);
         if (last_tile && step == max(work.steps.begin, work.steps.end - 1 - args.lead_steps)) {
           cudaTriggerProgrammaticLaunchCompletion();
@@ -266,6 +289,8 @@ struct Pipeline {
   // Fetches eight K blocks at a time, one to a lane, with a quarter of the rows in each eight
   // lanes. That reads row-major scales in whole sectors, and so takes few cycles of shared memory's
   // bandwidth from wgmma. The next eight are on their way while these are handed out.
+  //
+  // `row_of` gives the row of `values` for the sum of two slots, the second of them a constant.
   template <int kRows, typename RowOf>
   __device__ void load_scales(const Arguments& args, const Work& work, const BlockValues& values,
                               float* first_stage, int stage_stride, RowOf row_of) {
@@ -281,7 +306,7 @@ struct Pipeline {
       float scales[kShare];
     };
     const int first = lane_index() / kSteps * kRun;
-    const auto row_in_tile = [&](int i) { return first + i / kRun * kRun * kQuarters + i % kRun; };
+    const auto slot_of = [](int i) { return i / kRun * kRun * kQuarters + i % kRun; };
     const int turn = lane_index() % kSteps;
     Position at;
     const auto hand_out = [&](const Share& share, int whose_turn) {
@@ -292,7 +317,7 @@ struct Pipeline {
           Run run;
 #pragma unroll
           for (int j = 0; j < kRun; ++j) run.scales[j] = share.scales[i + j];
-          *reinterpret_cast<Run*>(first_stage + at.stage * stage_stride + row_in_tile(i)) = run;
+          *reinterpret_cast<Run*>(first_stage + at.stage * stage_stride + first + slot_of(i)) = run;
         }
       }
       __syncwarp();
@@ -303,22 +328,26 @@ struct Pipeline {
     int tile = work.first;
     int step = work.steps.begin;
     Origin origin = origin_of<Config>(args, tile);
+    wait_for_set_up(args);
     Share next = {};
     int coming = 0;
     do {
       const Share current = next;
       const int held = coming;
       if (held > 0) hand_out(current, 0);
-      if (step >= work.steps.end && (tile += work.stride) < work.end) {
+      if (step >= work.steps.end && tile + work.stride < work.end) {
+        tile += work.stride;
         step = work.steps.begin;
         origin = origin_of<Config>(args, tile);
       }
       coming = min(kSteps, work.steps.end - step);
       if (coming > 0) {
-        const int k = min(step + turn, work.steps.end - 1) * kBlockK;
+        const uint32_t column = index_in(values, 0, min(step + turn, work.steps.end - 1) * kBlockK);
         if (held == 0) cudaGridDependencySynchronize();  // as late as can be
-        gather(next.scales, values, 1.0F,
-               [&](int i) { return index_in(values, row_of(origin, row_in_tile(i)), k); });
+        gather(next.scales, values, 1.0F, [&](int i) {
+          return row_of(origin, first, slot_of(i)) * static_cast<uint32_t>(values.row_stride) +
+                 column;
+        });
         step += kSteps;
       }
 #pragma unroll 1

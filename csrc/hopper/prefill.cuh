@@ -22,20 +22,25 @@ struct PrefillConfig {
   static constexpr int kPartChannels = channels / kParts;
   static constexpr int kWarpBoxes = kMathGroups == 1 ? 1 : kPartChannels / kBoxChannels;
   static constexpr int kEpilogueBytes = kMathGroups * kGroupWarps * kWarpBoxes * kBoxBytes;
+
+  // A thread's two tokens are eight apart. Their scales lie side by side, and take one read.
+  __device__ static int token_in_slot(int slot) {
+    return (slot & ~15) + (slot & 1) * 8 + (slot & 15) / 2;
+  }
 };
 
 // One K block's product for one part, and the scales that it is waiting for.
-template <int kChannels, int kScaleSpan>
+template <typename Config>
 struct PrefillProduct {
-  float values[1][kChannels / 2];
-  float token_scales[2];
-  float weight_scales[kChannels / kScaleSpan];
+  float values[1][Config::kPartChannels / 2];
+  float2 token_scales;
+  float weight_scales[Config::kChannels / Config::kScaleSpan];
 };
 
 template <typename Config>
 __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   using Position = typename Pipeline<Config>::Position;
-  using Product = PrefillProduct<Config::kPartChannels, Config::kScaleSpan>;
+  using Product = PrefillProduct<Config>;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kPartChannels / 2;
   constexpr int kSpans = Config::kPartChannels / Config::kScaleSpan;
@@ -43,7 +48,7 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   const Work work(args);
   const int steps = work.steps.end - work.steps.begin;
   const int group = warp / kGroupWarps;
-  const int token = pinned(warp * kBoxTokens + lane_index() / 4);
+  const int slot = pinned(warp * kBoxTokens + lane_index() / 4 * 2);
   const OperandLayout tokens = pipeline.token_rows(group * kWgmmaRows);
   const OperandLayout weights = pipeline.weight_rows(args);
   const uint32_t release_address = pipeline.release_address(args, work);
@@ -55,12 +60,11 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   const auto start = [&](Product& product, Position at, int part) {
     if (part == 0) {
       pipeline.wait_until_full(at, known_full);
-      product.token_scales[0] = pipeline.token_scales[at.stage][token];
-      product.token_scales[1] = pipeline.token_scales[at.stage][token + 8];
-    }
+      product.token_scales =
+          *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][slot]);
 #pragma unroll
-    for (int i = 0; i < kSpans; ++i) {
-      product.weight_scales[i] = pipeline.weight_scales[at.stage][part * kSpans + i];
+      for (int i = 0; i < kParts * kSpans; ++i)
+        product.weight_scales[i] = pipeline.weight_scales[at.stage][i];
     }
     const uint32_t offset =
         pipeline.weight_offset(at) + part * Config::kPartChannels * weights.row_offset;
@@ -80,8 +84,9 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
     wgmma_wait_group<decltype(pending)::value>(product.values);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      const float token_scale = i / 2 % 2 == 0 ? product.token_scales.x : product.token_scales.y;
       const float scale =
-          product.weight_scales[i * 2 / Config::kScaleSpan] * product.token_scales[i / 2 % 2];
+          token_scale * product.weight_scales[part * kSpans + i * 2 / Config::kScaleSpan];
       sums[part][i] += product.values[0][i] * scale;
     }
     if (part == kParts - 1) pipeline.release(release_address, at);
@@ -146,12 +151,13 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
 template <typename Config>
 __global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
     prefill_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::start(args);
+  auto& pipeline = Pipeline<Config>::of_this_block();
   const int warp = warp_index();
   if (warp < kGroupWarps) {
     setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
     pipeline.load(args, warp);
   } else {
+    pipeline.set_up(args, warp - kGroupWarps);
     setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
     multiply_prefill(args, pipeline, warp - kGroupWarps);
   }
