@@ -175,12 +175,16 @@ CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKerne
 
   if (bits_of(traits.math) != 16) {
     const int depth = gfx11 ? 64 : 128;
+    // It is held to 256 registers; see tile/hip/intrinsics.h.
+    const bool gfx1250 = architecture == Architecture::kGfx1250;
     switch (kernel.tile) {
       case Tile::kNarrow: return {16, 1, 2, 4, depth, 2};
       case Tile::kDecode: return {16, 2, 2, 2, depth, 3};
-      case Tile::kMedium: return {64, 2, 4, 1, depth, 2};
+      case Tile::kMedium:
+        return gfx1250 ? TileShape{64, 1, 8, 1, depth, 2} : TileShape{64, 2, 4, 1, depth, 2};
       case Tile::kPrefill: break;
     }
+    if (gfx1250) return {128, 1, 16, 1, depth, 1};
     return {128, 2, 8, 1, gfx11 || architecture == Architecture::kGfx12 ? depth / 2 : depth, 1};
   }
   if (kernel.tile == Tile::kDecode) {

@@ -59,7 +59,10 @@ def others_per_matrix(loop):
     return others / matrix if matrix else math.inf
 
 
-def spill_faults(metadata):
+def register_faults(kernel):
+    metadata = kernel.metadata
+    if kernel.target == "gfx1250" and metadata["vgpr_count"] > 256:
+        yield "more than 256 registers, whose banks Clang 22 miscompiles"
     for key in ("private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"):
         if metadata[key] != 0:
             yield f"{key} is {metadata[key]}"
@@ -108,7 +111,7 @@ def check_target(target, kernels, table):
         faults += (f"{row['name']}: {fault}" for fault in loop_faults(kernel, loop, row))
     for kernel in kernels:
         name = names.get(kernel.symbol, kernel.symbol)
-        faults += (f"{name}: {fault}" for fault in spill_faults(kernel.metadata))
+        faults += (f"{name}: {fault}" for fault in register_faults(kernel))
     return [f"{target} {fault}" for fault in faults]
 
 

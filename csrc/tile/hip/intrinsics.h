@@ -13,10 +13,9 @@ struct dim3 {
 extern "C" int hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                                size_t shared_bytes, void* stream);
 
-// A processor is a CU on CDNA and a pair of them on RDNA: four SIMDs either way.
 #define CK_KERNEL(threads, blocks)                                  \
   __attribute__((global, amdgpu_flat_work_group_size(1, (threads)), \
-                 amdgpu_waves_per_eu(((threads) * (blocks) - 1) / (4 * kWaveSize) + 1)))
+                 amdgpu_waves_per_eu(least_waves((threads), (blocks)))))
 #define CK_DEVICE __attribute__((device, always_inline)) inline
 
 namespace torch_ck::tile {
@@ -26,6 +25,18 @@ inline constexpr int kWaveSize = 64;
 #else
 inline constexpr int kWaveSize = 32;
 #endif
+
+// For each SIMD. A processor is a CU on CDNA and a pair of them on RDNA: four SIMDs either way.
+constexpr int least_waves(int threads, int blocks) {
+  const int waves = (threads * blocks - 1) / (4 * kWaveSize) + 1;
+#ifdef __gfx1250__
+  // Four keep a kernel to 256 registers. Beyond those, Clang 22 can put the switch between register
+  // banks one instruction early at a barrier, which gives wrong results.
+  return waves < 4 ? 4 : waves;
+#else
+  return waves;
+#endif
+}
 
 CK_DEVICE int thread_id() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
 CK_DEVICE int block_id_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
