@@ -39,6 +39,12 @@ def test_ragged_sizes(device, family, axis):
     check_all(cases, device)
 
 
+@pytest.mark.parametrize("a", ["e4m3", "bf16"])
+@pytest.mark.parametrize("b", ["bf16", "fp16"])
+def test_16_bit_weights_with_every_tail_of_k(device, a, b):
+    check_all(every(Case(n=40, a=a, b=b), m=[3, 70], k=range(129, 145)), device)
+
+
 @pytest.mark.parametrize("family", ["fp8-block", "fp8-row", "w4-zeros"])
 @pytest.mark.parametrize("empty", ["m", "n", "k", "mn", "mk", "nk", "mnk"])
 def test_empty_axes(device, family, empty):
