@@ -78,7 +78,6 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
   const Work work(args);
   const OperandLayout tokens = pipeline.token_rows(0);
   const OperandLayout weights = pipeline.weight_rows(args);
-  const uint32_t release_address = pipeline.release_address(args, work);
   Inbox<Config> inbox(pipeline, args, work.rank);
   const int lane_token = pinned(lane_index() % 4 * 2);
   const int row = warp * 16 + lane_index() / 4;
@@ -113,7 +112,7 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
 
   const auto finish = [&](Product& product, Position at, auto pending) {
     wgmma_wait_group<decltype(pending)::value>(product.values);
-    pipeline.release(release_address, at);
+    pipeline.release(at, 0);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
 #pragma unroll

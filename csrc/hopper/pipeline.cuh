@@ -69,8 +69,10 @@ __device__ void overlap_steps(int steps, Position& at, Start start, Finish finis
   at.advance();
 }
 
-// A scale warp covers at most this many rows.
+// A scale warp covers at most 64 rows, for eight K blocks at a time.
 inline constexpr int kScaleRows = 64;
+inline constexpr int kScaleSteps = 8;
+inline constexpr int kQuarters = kWarpSize / kScaleSteps;
 
 template <typename Config>
 struct Pipeline {
@@ -113,10 +115,10 @@ struct Pipeline {
   __device__ void set_up(const Arguments& args, int math_warp) {
     if (math_warp == 0) {
       if (lane_index() < kStages) {
-        ptx::mbarrier_init(&full[lane_index()], 2 + kTokenScaleWarps);
-        ptx::mbarrier_init(&empty[lane_index()], kMathWarps * (args.paired ? 2 : 1));
+        ptx::mbarrier_init(&full[lane_index()], 1 + (1 + kTokenScaleWarps) * kQuarters);
+        ptx::mbarrier_init(&empty[lane_index()], kMathWarps * (kWarpSize + (args.paired ? 1 : 0)));
       }
-      if (lane_index() == 0) ptx::mbarrier_init(&inbox_full, kMathWarps);
+      if (lane_index() == 0) ptx::mbarrier_init(&inbox_full, kMathWarps * kWarpSize);
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (math_warp == 1 && elect_sync()) {
       prefetch_tensormap(args.weights);
@@ -169,16 +171,18 @@ struct Pipeline {
     return at.stage * (sizeof(weights[0]) >> 4);
   }
 
-  // Where this lane reports that the first stage has been read, or 0. Both blocks of a pair write
-  // into each other's stages, so two lanes report, one to each.
-  __device__ uint32_t release_address(const Arguments& args, const Work& work) const {
-    const bool reports = lane_index() < (args.paired ? 2 : 1);
-    return pinned(reports ? mapa(empty, work.rank ^ lane_index()) : 0);
+  // The partner's first `empty` barrier in one lane of a paired block, and 0 elsewhere.
+  __device__ uint32_t partner_barrier(const Arguments& args, const Work& work) const {
+    return pinned(args.paired && lane_index() == 0 ? mapa(empty, work.rank ^ 1) : 0);
   }
 
-  __device__ static void release(uint32_t address, Position at) {
-    __syncwarp();
-    mbarrier_arrive_cluster(address + at.stage * sizeof(empty[0]), address);
+  // Every lane arrives for its own reads of the scales. That costs no more than electing one, and
+  // racecheck can follow it. A partner writes only weights, which the warp reads as one.
+  __device__ void release(Position at, uint32_t partner) {
+    ptx::mbarrier_arrive(&empty[at.stage]);
+    if constexpr (Config::kMathGroups == 2) {
+      mbarrier_arrive_cluster(partner + at.stage * sizeof(empty[0]), partner);
+    }
   }
 
   // ---- The loading warpgroup's side ----
@@ -294,8 +298,6 @@ struct Pipeline {
   template <int kRows, typename RowOf>
   __device__ void load_scales(const Arguments& args, const Work& work, const BlockValues& values,
                               float* first_stage, int stage_stride, RowOf row_of) {
-    constexpr int kSteps = 8;
-    constexpr int kQuarters = kWarpSize / kSteps;
     constexpr int kShare = kRows / kQuarters;
     // The quarters interleave in runs, so that their stores are adjacent.
     constexpr int kRun = lesser(kShare, 4);
@@ -305,9 +307,9 @@ struct Pipeline {
     struct Share {
       float scales[kShare];
     };
-    const int first = lane_index() / kSteps * kRun;
+    const int first = lane_index() / kScaleSteps * kRun;
     const auto slot_of = [](int i) { return i / kRun * kRun * kQuarters + i % kRun; };
-    const int turn = lane_index() % kSteps;
+    const int turn = lane_index() % kScaleSteps;
     Position at;
     const auto hand_out = [&](const Share& share, int whose_turn) {
       wait_until_empty(at);
@@ -319,9 +321,8 @@ struct Pipeline {
           for (int j = 0; j < kRun; ++j) run.scales[j] = share.scales[i + j];
           *reinterpret_cast<Run*>(first_stage + at.stage * stage_stride + first + slot_of(i)) = run;
         }
+        ptx::mbarrier_arrive(&full[at.stage]);
       }
-      __syncwarp();
-      if (lane_index() == 0) ptx::mbarrier_arrive(&full[at.stage]);
       at.advance();
     };
 
@@ -340,7 +341,7 @@ struct Pipeline {
         step = work.steps.begin;
         origin = origin_of<Config>(args, tile);
       }
-      coming = min(kSteps, work.steps.end - step);
+      coming = min(kScaleSteps, work.steps.end - step);
       if (coming > 0) {
         const uint32_t column = index_in(values, 0, min(step + turn, work.steps.end - 1) * kBlockK);
         if (held == 0) cudaGridDependencySynchronize();  // as late as can be
@@ -348,7 +349,7 @@ struct Pipeline {
           return row_of(origin, first, slot_of(i)) * static_cast<uint32_t>(values.row_stride) +
                  column;
         });
-        step += kSteps;
+        step += kScaleSteps;
       }
 #pragma unroll 1
       for (int i = 1; i < held; ++i) hand_out(current, i);

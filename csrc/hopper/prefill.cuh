@@ -51,7 +51,7 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   const int slot = pinned(warp * kBoxTokens + lane_index() / 4 * 2);
   const OperandLayout tokens = pipeline.token_rows(group * kWgmmaRows);
   const OperandLayout weights = pipeline.weight_rows(args);
-  const uint32_t release_address = pipeline.release_address(args, work);
+  const uint32_t partner = pipeline.partner_barrier(args, work);
   float sums[kParts][kCount];
   Position following;
   bool known_full = false;
@@ -89,7 +89,7 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
           token_scale * product.weight_scales[part * kSpans + i * 2 / Config::kScaleSpan];
       sums[part][i] += product.values[0][i] * scale;
     }
-    if (part == kParts - 1) pipeline.release(release_address, at);
+    if (part == kParts - 1) pipeline.release(at, partner);
   };
 
   Position at;

@@ -67,10 +67,8 @@ class Inbox {
         st_async(mapa(slot_of(vector), owner), values, remote_barrier);
       }
     }
-    __syncwarp();
     const int incoming = max(owned_pairs(), 0) * (slices_ - 1) * kVectors * 4 * sizeof(float4);
-    if (lane_index() == 0)
-      mbarrier_arrive_expect_tx(&pipeline_.inbox_full, warp == 0 ? incoming : 0);
+    mbarrier_arrive_expect_tx(&pipeline_.inbox_full, warp == 0 && lane_index() == 0 ? incoming : 0);
     mbarrier_wait(&pipeline_.inbox_full, 0);
   }
 
