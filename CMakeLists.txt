@@ -6,7 +6,6 @@ set(TORCH_ROOT "" CACHE PATH "PyTorch's folder, with include/ and lib/")
 set(TORCH_CK_CUDA_ARCHITECTURES "" CACHE STRING "NVIDIA targets, such as 80;90a")
 set(TORCH_CK_HIP_ARCHITECTURES "" CACHE STRING "AMD targets, such as gfx942;gfx1201")
 option(TORCH_CK_TESTS "Build the C++ tests" OFF)
-
 option(TORCH_CK_SELFTEST "Offer the self-tests and the machine-code check as targets" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

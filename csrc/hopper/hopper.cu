@@ -199,6 +199,9 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
 }  // namespace
 
 const Device& prepared_device(int device) {
+  // Encoding a tensor map is a driver call, and needs a context that a new thread does not have
+  // yet.
+  check(cudaSetDevice(device), "cudaSetDevice");
   static std::mutex mutex;
   static std::map<int, Device> devices;
   const std::scoped_lock lock(mutex);

@@ -6,7 +6,7 @@
 
 namespace torch_ck::hopper {
 
-// Readies the kernels on the first call for each device.
+// Readies the calling thread, and on the first call for each device the kernels.
 const Device& prepared_device(int device);
 
 // Runs one of the planner's plans, on a prepared device.

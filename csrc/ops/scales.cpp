@@ -127,7 +127,7 @@ BlockValues a_scale_values(const View& scale, const View& a, int k,
          with_groups(1), " or [", product(a.leading()), "] for rows, ",
          with_groups(block_count(k, kShift128)),
          " for groups of 128, or a column for each group of a power of two from 16 up that divides "
-         "K. Name any other group size with block_size");
+         "K. Other groups must be those of b_scale, named with block_size");
 }
 
 BlockValues b_scale_values(const View& scale, Format format, int n, int k,

@@ -63,6 +63,14 @@ def test_threads_each_with_its_own_stream(device):
         list(pool.map(repeat, problems))
 
 
+@pytest.mark.parametrize("m", [4, 300])
+def test_as_the_first_call_of_a_thread(device, m):
+    problem = Case(m=m, n=384, k=512).build(device)
+    problem.run()  # so that the new thread finds every cache warm, and calls nothing else first
+    with ThreadPoolExecutor(1) as pool:
+        problem.verify(pool.submit(problem.run).result())
+
+
 def opcheck(op, arguments):
     # PyTorch's schema check cannot compare FP8 tensors on the CPU.
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
