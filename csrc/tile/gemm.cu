@@ -20,8 +20,6 @@ template <Recipe kRecipe, Tile kTile>
 struct OnThisGpu {
   static constexpr bool kCompiled = is_compiled(kArchitecture, {kRecipe, kTile});
   static constexpr TileShape kShape = shape_of(kArchitecture, {kRecipe, kTile});
-  static constexpr int kTokens = kShape.tokens;
-  static constexpr int kRows = kShape.rows();
   static constexpr int kThreads = kShape.waves() * kWaveSize;
   static constexpr int kResident = kShape.resident;
 };
@@ -33,7 +31,8 @@ void gemm_kernel([[maybe_unused]] const GemmProblem problem, [[maybe_unused]] co
 #if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
   using Kernel = OnThisGpu<kRecipe, kTile>;
   if constexpr (Kernel::kCompiled) {
-    const Work work = work_of_block(problem, panel, Kernel::kTokens, Kernel::kRows);
+    constexpr TileShape kShape = Kernel::kShape;
+    const Work work = work_of_block(problem, panel, kShape.tokens, kShape.rows());
     if constexpr (kRecipe == Recipe::kGeneral) {
       GeneralKernel<Kernel::kShape>::run(problem, work);
     } else {
