@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from problems import FAMILIES, GROUP, LAYOUTS, ROW, Case, check_all, every, poisoned, quant_gemm
+from reference import DTYPES, bits
 
 import torch_ck
 
@@ -100,6 +101,37 @@ def test_a_ragged_k_reads_nothing_that_an_earlier_call_left(m, name):
         problem = whole.case.but(k=k).build(CPU)
         quant_gemm(**earlier)  # its scratch is as large, so the allocator tends to reuse it
         problem.check()
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("name", ["e4m3", "e4m3fnuz", "e5m2", "e5m2fnuz"])
+def test_one_row_decodes_every_code_in_every_place(name, flush, set_threads):
+    # Sixteen columns share a code. Each holds it once, among zeros.
+    set_threads(1)  # flushing is a thread's own setting
+    column = torch.arange(256 * 16)
+    codes = torch.zeros(len(column), 48, dtype=torch.uint8)
+    a = torch.arange(1.0, 49.0).bfloat16()[None]
+    for shift in range(16):
+        codes.zero_()[column, (column + shift) % 48] = (column // 16).to(torch.uint8)
+        b = codes.view(DTYPES[name])
+        expected = a.double() @ b.double().T
+        torch.set_flush_denormal(flush)
+        try:
+            out = quant_gemm(a, torch_ck.preshuffle(b), out_dtype=torch.float32)
+        finally:
+            torch.set_flush_denormal(False)
+        torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["e4m3", "e4m3fnuz"])
+def test_a_nan_weight_leaves_other_columns_bits_alone(name, layout):
+    problem = Case(m=1, n=128, k=4200, a=name, b=name, data="gaussian", layout=layout).build(CPU)
+    expected = problem.run()
+    for column, k in [(0, 0), (9, 2047), (23, 2048), (127, 4199)]:
+        bits(problem.b)[column, k] = bits(poisoned((), problem.b.dtype, CPU))
+        expected[0, column] = torch.nan
+        torch.testing.assert_close(problem.run(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("split_k", [None, 1])

@@ -107,6 +107,7 @@ struct InstructionSet {
   const GemmKernels* float32;   // takes every format
   const GemmKernels* bfloat16;  // null if there are none
   const GemmKernels* int8;      // likewise
+  const GemmKernels* one_row;   // likewise; only streams, and only the two E4M3 formats
 
   void (*widen)(const uint8_t* codes, Format format, int count, float* values);
   // Rounds sums + bias into a row of the output.

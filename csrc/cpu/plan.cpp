@@ -69,6 +69,7 @@ void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const
   const Format a = problem.a.format;
   const Format b = problem.b.format;
   const bool quantized = bits_of(b) <= 8;
+  const bool e4m3 = b == Format::kE4M3 || b == Format::kE4M3Fnuz;
   const auto streams = [&](const GemmKernels* kernels) {
     return quantized && !problem.batch_invariant && problem.m <= kernels->stream_rows &&
            bytes_of(b, plan.group) >= kChunkBytes;
@@ -88,6 +89,8 @@ void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const
   } else if (exact_as_pairs && !may_be_tiny && !cheaper_as_floats && fits(set.bfloat16) &&
              !has_large_zero_points(problem)) {
     plan.kernels = set.bfloat16;
+  } else if (e4m3 && set.one_row != nullptr && streams(set.one_row)) {
+    plan.kernels = set.one_row;
   }
   plan.stream = streams(plan.kernels);
   // Both lose subnormals: bfloat16 instructions flush them, and stream() scales weights down.

@@ -4,6 +4,7 @@
 
 CK_BEGIN_TARGET("avx2,fma,f16c")
 
+#include "cpu/simd/avx2_one_row.h"
 #include "cpu/simd/float32.h"
 
 namespace torch_ck::cpu {
@@ -119,9 +120,32 @@ struct Avx2 {
     most = _mm_max_epi32(most, _mm_srli_si128(most, 8));
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_si128(most, 4)));
   }
+
+  // Reorders 2 * kLanes words so that the even ones come first.
+  CK_INLINE static void deinterleave(Word* words) {
+    const auto low = load<Floats>(words);
+    const auto high = load<Floats>(words + kLanes);
+    const Floats even = _mm256_shuffle_ps(low, high, _MM_SHUFFLE(2, 0, 2, 0));
+    const Floats odd = _mm256_shuffle_ps(low, high, _MM_SHUFFLE(3, 1, 3, 1));
+    store(words, swap_middle_quarters(as<Bits>(even)));
+    store(words + kLanes, swap_middle_quarters(as<Bits>(odd)));
+  }
+
+  template <typename Mask>
+  CK_INLINE static bool any_byte(Mask mask) {
+    return _mm256_movemask_epi8(as<Bits>(mask)) != 0;
+  }
+
+  // Lane i is the sum of vector i's lanes.
+  CK_INLINE static Floats sum_each(const std::array<Floats, kLanes>& v) {
+    const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
+  }
 };
 
-constexpr InstructionSet kAvx2 = instruction_set_of<Avx2>("avx2");
+constexpr InstructionSet kAvx2 =
+    instruction_set_of<Avx2>("avx2", nullptr, nullptr, &OneRowKernels<Avx2>::kTable);
 
 }  // namespace
 }  // namespace torch_ck::cpu

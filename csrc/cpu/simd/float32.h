@@ -41,12 +41,14 @@ struct FloatDot {
 
 template <typename Simd>
 constexpr InstructionSet instruction_set_of(const char* name, const GemmKernels* bfloat16 = nullptr,
-                                            const GemmKernels* int8 = nullptr) {
+                                            const GemmKernels* int8 = nullptr,
+                                            const GemmKernels* one_row = nullptr) {
   using Rows = RowKernels<Simd>;
   return {.name = name,
           .float32 = &Microkernels<FloatDot<Simd>>::kTable,
           .bfloat16 = bfloat16,
           .int8 = int8,
+          .one_row = one_row,
           .widen = Rows::widen,
           .narrow = Rows::narrow,
           .any_below = Rows::any_below,
