@@ -45,7 +45,8 @@ def quant_gemm(
         batch_invariant: Makes a row's bits independent of M and of the row's position.
         a_format: How to read a uint8 `a`. The default is FP4 under an E8M0 scale, else INT4.
         b_format: The same for `b`.
-        out: Where to write the result. It must not overlap an input.
+        out: Where to write the result. It must not overlap an input, or require grad while grad
+            mode is on.
 
     Returns:
         `[..., N]`, with no autograd graph.

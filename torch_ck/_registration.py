@@ -14,15 +14,29 @@ QUANT_GEMM_OUT = torch.ops.ck.quant_gemm_out.default
 QUANTIZE = torch.ops.ck.quantize.default
 
 
+def _require_device_of(name: str, reference: Tensor, **others: Tensor | None) -> None:
+    """The fakes also serve real calls in which a single tensor is on the meta device."""
+    for other, tensor in others.items():
+        if tensor is not None and tensor.device != reference.device:
+            raise RuntimeError(
+                f"{other} is on {tensor.device}; expected the device of {name}, {reference.device}"
+            )
+
+
 @torch.library.register_fake("ck::quant_gemm")
 def _fake_quant_gemm(
     a: Tensor,
     b: Tensor,
-    *scales: Tensor | None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    b_zero: Tensor | None = None,
     n: int | None = None,
     out_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Tensor:
+    _require_device_of("a", a, b=b, a_scale=a_scale, b_scale=b_scale, bias=bias, b_zero=b_zero)
     if a.ndim == 0 or b.ndim not in (2, 4, 6):
         raise RuntimeError(
             f"a has shape {list(a.shape)} and b {list(b.shape)}; expected [..., K], and [N, K] or "
@@ -35,8 +49,9 @@ def _fake_quant_gemm(
 
 
 @torch.library.register_fake("ck::quant_gemm_out")
-def _fake_quant_gemm_out(*arguments: Tensor | None, **options: Any) -> None:
-    return None
+def _fake_quant_gemm_out(out: Tensor, a: Tensor, *arguments: Any, **options: Any) -> None:
+    _require_device_of("a", a, out=out)
+    _fake_quant_gemm(a, *arguments, **options)
 
 
 def _scale_grid(shape: Sequence[int], block_size: Sequence[int]) -> list[int]:
@@ -57,6 +72,7 @@ def _fake_quantize(
     scale_dtype: str = "float32",
     scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    _require_device_of("x", x, scale=scale)
     if scale is None:
         scale = x.new_empty(_scale_grid(x.shape, block_size), dtype=getattr(torch, scale_dtype))
     else:
@@ -70,6 +86,11 @@ def _fake_quantize(
 
 
 def _run_and_bump_version(keyset: Any, out: Tensor, *arguments: Any, **options: Any) -> None:
+    if out.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "out requires grad, and its graph would not describe the result; expected a tensor "
+            "that does not, or a call under torch.no_grad()"
+        )
     with torch._C._AutoDispatchBelowADInplaceOrView():
         below = keyset & torch._C._after_ADInplaceOrView_keyset
         QUANT_GEMM_OUT.redispatch(below, out, *arguments, **options)
