@@ -37,10 +37,12 @@ def _spread(grid: Tensor, shape: torch.Size, block_size: Sequence[int] | None) -
         return grid.reshape(())
     rows, k = (1, *shape)[-2:]
     given = list(grid.shape)
-    if grid.ndim == 1 and len(shape) > 1 and grid.numel() == shape[:-1].numel():
-        grid = grid.reshape(*shape[:-1], 1)
-    matrix = (1, *grid.shape)[-2:]
-    gn, gk = block_size or inferred_block_size(rows, k, matrix)
+    if grid.ndim in (1, 2) and grid.ndim != len(shape) and len(grid) == shape[:-1].numel():
+        grid = grid.reshape(*shape[:-1], grid.shape[1:].numel())
+    gn, gk = block_size or inferred_block_size(rows, k, (1, *grid.shape)[-2:])
+    if not block_size:
+        # A single row of scales spans a stack, unless each of its matrices has one.
+        gn = -1 if grid.shape[:-1].numel() == 1 else max(rows, 1) if gn == -1 else gn
     stack = [1 if gn == -1 else size for size in shape[:-2]]
     expected = [*stack, block_count(rows, gn), block_count(k, gk)][-len(shape) :]
     if list(grid.shape) != expected:
@@ -68,7 +70,7 @@ def dequantize(
 
     Args:
         q: `[..., K]`, or `[..., K/2]` packed 4-bit, in the plain layout.
-        scale: The scales, as `quantize` returns them.
+        scale: The scales as `quantize` returns them, or with the leading axes flattened.
         block_size: The rows and columns that share a scale. Needed only where `quant_gemm`
             needs it.
         zero: uint8 zero points of INT4 elements, shaped like `scale`. The default is 8.
@@ -77,6 +79,10 @@ def dequantize(
     """
     if getattr(q, "is_shuffled", False):
         raise ValueError(_formats.AITER_MARK_ERROR)
+    if block_size is not None and [size == -1 or size > 0 for size in block_size] != [True, True]:
+        raise ValueError(f"block_size is {tuple(block_size)}; expected two sizes from 1 up, or -1")
+    if scale is not None:
+        _formats.require_dtype("scale", scale.dtype, _formats.SCALE_DTYPES)
     packed = _formats.packed_format(q, scale, format)
     if zero is not None and packed != "int4":
         raise ValueError("zero was given, but q is not INT4; expected None")

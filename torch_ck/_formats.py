@@ -1,5 +1,6 @@
 """Element formats, in plain PyTorch."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -7,9 +8,12 @@ from torch import Tensor
 
 PackedFormat = Literal["int4", "fp4"]
 
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_DTYPES = FLOAT_DTYPES + E8M0_DTYPES + FP8_DTYPES
 INT4_DEFAULT_ZERO = 8
+SMALLEST_GROUP = 16
 
 AITER_MARK_ERROR = (
     "the weight carries AITER's is_shuffled mark but has a plain weight's shape; expected "
@@ -19,6 +23,12 @@ AITER_MARK_ERROR = (
 
 def name_of(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def require_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        expected = " or ".join(map(name_of, allowed))
+        raise ValueError(f"{name} has dtype {name_of(dtype)}; expected {expected}")
 
 
 def ceil_div(size: int, step: int) -> int:

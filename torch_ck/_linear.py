@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_ck import _fnuz, _formats
-from torch_ck._dequantize import inferred_block_size
-from torch_ck._formats import E8M0_DTYPES, block_count, name_of
+from torch_ck import _fnuz, _formats, _layer_checks
+from torch_ck._formats import E8M0_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, block_count, name_of
 from torch_ck._library import TORCH_VERSION
 from torch_ck._ops import quantize
 from torch_ck._preshuffle import preshuffle, unshuffle
@@ -24,23 +23,35 @@ _EVIDENT_BLOCKS = ((128, 128), (1, 128), (1, -1), (-1, -1))
 _EXPORT_GARBLES_DTYPES = TORCH_VERSION < (2, 16)
 
 
-def _checked_blocks(n: int, k: int, scale: Tensor, named: Sequence[int] | None) -> tuple[int, int]:
-    gn, gk = named or inferred_block_size(n, k, scale.shape)
-    is_legal = [
-        size in (-1, axis) or (size >= smallest and size.bit_count() == 1)
-        for size, axis, smallest in ((gn, n, 1), (gk, k, 16))
-    ]
-    if not all(is_legal):
-        raise ValueError(
-            f"block_size is {(gn, gk)}; expected powers of two, the second from 16 up, or -1"
-        )
-    expected = [block_count(n, gn), block_count(k, gk)]
-    if list(scale.shape) != expected:
-        raise ValueError(
-            f"weight_scale has shape {list(scale.shape)}; for a weight of {n} x {k} in blocks of "
-            f"{(gn, gk)} expected {expected}"
-        )
-    return (gn if gn.bit_count() == 1 else -1, gk if gk >= 16 and gk.bit_count() == 1 else -1)
+def _op_reads_input_groups(k: int, input_group: int, weight_group: int) -> bool:
+    """The op learns of a short last group in `a` only from `b`'s groups, unless they are 128."""
+    return input_group in (-1, 128, weight_group) or input_group >= k or k % input_group == 0
+
+
+def _in_groups_of(size: int, grid: Tensor, own_size: int, k: int) -> Tensor:
+    """Repeats the values of groups of `own_size`. That copies only if a row has several."""
+    if own_size == size:
+        return grid
+    count = block_count(k, size)
+    if grid.shape[-1] == 1:
+        return grid.expand(*grid.shape[:-1], count)
+    return grid.unsqueeze(-1).expand(*grid.shape, own_size // size).flatten(-2)[..., :count]
+
+
+def _as_stored(name: str, given: Tensor, dtype: torch.dtype) -> Tensor:
+    """Brings what the constructor would accept to the state's shape and `dtype`, where exact."""
+    if name == "input_scale":
+        given = given.flatten()
+    elif name in ("weight_scale", "weight_zero") and given.ndim < 2:
+        given = given.reshape(-1, 1)
+    if name in _SCALES and dtype == torch.float32 and given.dtype in SCALE_DTYPES:
+        return _formats.decode_scale(given)
+    if name in _SCALES and dtype == torch.uint8 and given.dtype in E8M0_DTYPES:
+        return given.view(dtype)
+    if name == "input_order" and given.dtype == torch.int32:
+        return given.long()
+    # A bias is cast like any layer's, but `assign=True` must not adopt one that the op refuses.
+    return given.to(dtype) if name == "bias" and given.dtype not in FLOAT_DTYPES else given
 
 
 class QuantLinear(nn.Module):
@@ -85,28 +96,38 @@ class QuantLinear(nn.Module):
         input_order: Tensor | None = None,
     ) -> None:
         super().__init__()
-        check_activations(activations)
-        if weight.ndim != 2 or weight.element_size() != 1:
-            raise ValueError(
-                f"weight is {weight.dtype} of shape {list(weight.shape)}; expected a plain [N, K] "
-                "in an 8-bit or packed 4-bit format. from_linear quantizes a layer"
-            )
-        if input_scale is not None and (activations == "none" or input_scale.numel() != 1):
-            raise ValueError("input_scale needs quantized activations and must have one element")
+        check_activations(activations, optional=False)
+        _layer_checks.check_weight(weight)
+        _formats.require_dtype("weight_scale", weight_scale.dtype, SCALE_DTYPES)
+        _formats.require_dtype("the input's scale", input_scale_dtype, SCALE_DTYPES)
+        if activations == "none" and input_block_size is not None:
+            raise ValueError("input_block_size needs quantized activations")
+        if input_scale is not None:
+            if activations == "none" or input_scale.numel() != 1:
+                raise ValueError(
+                    "input_scale needs quantized activations and must have one element"
+                )
+            _formats.require_dtype("input_scale", input_scale.dtype, SCALE_DTYPES)
+            input_scale = _formats.decode_scale(input_scale).reshape(1)
         packed = _formats.packed_format(weight, weight_scale)
-        self.out_features = weight.shape[0]
-        self.in_features = weight.shape[1] * (2 if packed else 1)
+        n = self.out_features = weight.shape[0]
+        k = self.in_features = weight.shape[1] * (2 if packed else 1)
         self.weight_format = packed or name_of(weight.dtype)
         if weight_scale.ndim != 2:
             weight_scale = weight_scale.reshape(-1, 1)
-        self.block_size = _checked_blocks(
-            self.out_features, self.in_features, weight_scale, block_size
-        )
+        self.block_size = _layer_checks.checked_blocks(n, k, weight_scale, block_size)
         self.activations = activations
-        if input_scale is not None:
-            input_block_size = (-1, -1)
-        gn, gk = input_block_size or self.block_size
-        self.input_block_size = (-1, -1) if gn == gk == -1 else (1, gk)
+        self.input_block_size = _layer_checks.checked_input_blocks(
+            k, self.block_size, input_block_size, input_scale is not None
+        )
+        if activations == "fp4" and k % 2:
+            raise ValueError(f"the layer has {k} inputs; expected an even number for 4 bits")
+        if bias is not None:
+            _layer_checks.check_bias(bias, n)
+        if weight_zero is not None:
+            _layer_checks.check_zero_points(weight_zero, weight_scale, self.weight_format)
+        if input_order is not None:
+            _layer_checks.check_input_order(input_order, k)
         # torch.export cannot save the E8M0 and FP4 dtypes, so such data is held as bytes.
         self.input_scale_dtype = (
             torch.uint8 if input_scale_dtype in E8M0_DTYPES else input_scale_dtype
@@ -118,8 +139,8 @@ class QuantLinear(nn.Module):
             "weight": weight.view(torch.uint8) if packed else weight,
             "weight_scale": weight_scale,
             "weight_zero": None if weight_zero is None else weight_zero.reshape_as(weight_scale),
-            "input_scale": None if input_scale is None else input_scale.float().reshape(1),
-            "input_order": input_order,
+            "input_scale": input_scale,
+            "input_order": None if input_order is None else input_order.long(),
             "bias": bias,
         }
         # Absent ones go last, or torch.export miscounts the buffers of a root module.
@@ -130,7 +151,12 @@ class QuantLinear(nn.Module):
 
         # Keyword arguments cost microseconds in each call, so only the necessary ones are passed.
         self._gemm_options: dict[str, Any] = {}
-        if self.block_size not in _EVIDENT_BLOCKS:
+        (gn, gk), input_group = self.block_size, self.input_block_size[1]
+        self._common_group: int | None = None
+        if not _op_reads_input_groups(k, input_group, gk):
+            self._common_group = input_group if gk == -1 else min(gk, input_group)
+            self._gemm_options["block_size"] = (gn, self._common_group)
+        elif self.block_size not in _EVIDENT_BLOCKS:
             self._gemm_options["block_size"] = self.block_size
         if self.out_features % 16:
             self._gemm_options["n"] = self.out_features
@@ -153,6 +179,11 @@ class QuantLinear(nn.Module):
             scheme: `fp8-block`, `fp8-row`, `fp8-tensor`, `int8-row`, `int4-group` or `mxfp4`.
             activations: Overrides the scheme's format for inputs.
         """
+        if _layer_checks.has_hook_made_tensors(linear):
+            raise ValueError(
+                "a hook computes the layer's weight or bias; expected parameters. Make them "
+                "permanent first, as torch.nn.utils.remove_weight_norm does"
+            )
         layer = quantize_layer(linear.weight, linear.bias, scheme, activations, cls)
         return layer.train(linear.training)
 
@@ -162,6 +193,7 @@ class QuantLinear(nn.Module):
             _warn_of_missing_gradient()
         tensors = self._buffers  # far quicker than nn.Module's attribute look-up
         if tensors["input_order"] is not None:
+            require_width(x.shape[-1], self.in_features)
             x = x.index_select(-1, tensors["input_order"])
         a, a_scale = self._quantize_input(x, self.input_block_size, tensors["input_scale"])
         return self._multiply(a, a_scale, x.dtype)
@@ -170,7 +202,7 @@ class QuantLinear(nn.Module):
         self, x: Tensor, block_size: tuple[int, int], scale: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         if self._input_format == "none":
-            if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            if x.dtype not in FLOAT_DTYPES:
                 raise RuntimeError(f"x has dtype {x.dtype}; expected bfloat16, float16 or float32")
             return (x.bfloat16() if x.dtype == torch.float32 else x), None
         if scale is None and self._input_scale_name == "float32":
@@ -182,12 +214,18 @@ class QuantLinear(nn.Module):
     def _multiply(self, a: Tensor, a_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         # The op knows a preshuffled weight's K only to within its padding.
         k = a.shape[-1] * 2 if self._input_format == "fp4" else a.shape[-1]
-        if k != self.in_features:
-            raise RuntimeError(f"the input has {k} features; expected {self.in_features}")
+        require_width(k, self.in_features)
         tensors, options = self._buffers, self._gemm_options
-        operands = a, tensors["weight"], a_scale, tensors["weight_scale"]
-        if tensors["bias"] is not None or tensors["weight_zero"] is not None:
-            options = {"bias": tensors["bias"], "b_zero": tensors["weight_zero"], **options}
+        b_scale: Any = tensors["weight_scale"]
+        b_zero = tensors["weight_zero"]
+        if (size := self._common_group) and a_scale is not None:
+            gk, k = self.block_size[1], self.in_features
+            a_scale = _in_groups_of(size, a_scale, self.input_block_size[1], k)
+            b_scale = _in_groups_of(size, b_scale, gk, k)
+            b_zero = None if b_zero is None else _in_groups_of(size, b_zero, gk, k)
+        operands = a, tensors["weight"], a_scale, b_scale
+        if tensors["bias"] is not None or b_zero is not None:
+            options = {"bias": tensors["bias"], "b_zero": b_zero, **options}
         if out_dtype == torch.bfloat16:
             return QUANT_GEMM(*operands, **options)
         if _EXPORT_GARBLES_DTYPES and _is_exporting():
@@ -236,7 +274,8 @@ class QuantLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
         def move_without_casting(tensor: Tensor) -> Tensor:
             if tensor is self.bias:
-                return fn(tensor)
+                cast = fn(tensor)
+                return cast if cast.dtype in FLOAT_DTYPES else tensor.to(cast.device)
             # Flat integers escape both `.to(dtype)` and `.to(memory_format=...)`.
             bits = _formats.as_integers(tensor).flatten()
             moved = fn(bits)
@@ -283,11 +322,12 @@ class QuantLinear(nn.Module):
             shape, dtype = tuple(held.shape), held.dtype
             if name == "weight":
                 shape = self._plain_shape()
+                if self.weight_format == "fp4" and given.dtype == torch.float4_e2m1fn_x2:
+                    given = given.view(torch.uint8)
                 dtype = torch.float8_e4m3fn if self._is_converted else dtype
             elif name == "weight_scale":
                 dtype = self._stored_scale_dtype
-            if name in _SCALES and dtype == torch.float32:
-                given = _formats.decode_scale(given)
+            given = _as_stored(name, given, dtype)
             # copy_() would cast, which rounds scales and turns a 16-bit weight into nonsense.
             if given.shape != shape or (given.dtype != dtype and name != "bias"):
                 error_msgs.append(
@@ -302,6 +342,11 @@ class QuantLinear(nn.Module):
             state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         self._match_device()
+
+
+def require_width(width: int, expected: int) -> None:
+    if width != expected:
+        raise RuntimeError(f"the input has {width} features; expected {expected}")
 
 
 def _is_exporting() -> bool:
@@ -336,6 +381,6 @@ def quantize_layer(
         bias,
         block_size=recipe.block_size,
         activations=activations,
-        input_block_size=(1, 32) if is_microscaled else None,
+        input_block_size=(1, 32) if is_microscaled and activations != "none" else None,
         input_scale_dtype=torch.uint8 if is_microscaled else torch.float32,
     )

@@ -40,6 +40,9 @@ class MergedProjection(nn.Module):
 
 
 def _local_layer(module: nn.Module | None) -> nn.Module | None:
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
+        return None  # merging would lose the hooks
     is_shard = isinstance(module, ColumnParallelLinear) and not module.gather_output
     return module.get_submodule("shard") if module is not None and is_shard else module
 
@@ -48,7 +51,8 @@ def merge_projections(model: Model) -> Model:
     """Merges each self-attention's q, k and v projections, and each MLP's gate and up, in place.
 
     One product then serves each group, which saves launches and quantizes the input once. Groups
-    that `merge_linears` would refuse stay apart. A merged model cannot be saved as a checkpoint.
+    that have forward hooks, or that `merge_linears` would refuse, stay apart. A merged model cannot
+    be saved as a checkpoint.
 
     Returns:
         `model`.

@@ -4,11 +4,12 @@ import ctypes
 import warnings
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
+from torch_ck._formats import FLOAT_DTYPES
+from torch_ck._layer_checks import has_hook_made_tensors
 from torch_ck._linear import QuantLinear, quantize_layer
 from torch_ck._saving import save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
@@ -17,6 +18,14 @@ Model = TypeVar("Model", bound=nn.Module)
 Item = TypeVar("Item")
 
 DEFAULT_SKIP = ("lm_head",)
+
+_FORWARD_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 
 def with_progress(items: Sequence[Item], label: str, show: bool) -> Iterable[Item]:
@@ -49,7 +58,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def weight_of(module: nn.Module) -> Tensor:
-    weight = module.get_parameter("weight")
+    weight = cast(Tensor, module.weight)
     return weight.T if is_transposed_linear(module) else weight
 
 
@@ -70,7 +79,7 @@ def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> list[str]
 
 def check_layer(name: str, weight: Tensor, scheme: str, activations: Activations | None) -> None:
     needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
-    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if weight.dtype not in FLOAT_DTYPES:
         problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
     elif needs_even_k and weight.shape[1] % 2:
         problem = f"has {weight.shape[1]} inputs; expected an even number for 4 bits"
@@ -114,11 +123,19 @@ def quantize_model(
     if is_linear(model):
         raise ValueError("a layer cannot replace itself; use QuantLinear.from_linear")
     names = layers_to_quantize(model, skip)
+    if hooked := [name for name in names if has_hook_made_tensors(model.get_submodule(name))]:
+        names = [name for name in names if name not in hooked]
+        warnings.warn(
+            f"layers whose weight or bias a hook computes, such as {hooked[0]}, stay unquantized",
+            stacklevel=2,
+        )
     # Checked first, so that a refusal leaves the model whole.
     for name in names:
         check_layer(name, weight_of(model.get_submodule(name)), scheme, activations)
     if not names and not any(isinstance(module, QuantLinear) for module in model.modules()):
         warnings.warn("the model has no plain nn.Linear to quantize outside skip", stacklevel=2)
+    if patched := [name for name in names if "forward" in vars(model.get_submodule(name))]:
+        warnings.warn(f"a patched forward, such as that of {patched[0]}, is lost", stacklevel=2)
     if experts := stacked_experts(model):
         warnings.warn(f"stacked experts, such as {experts[0]}, stay unquantized", stacklevel=2)
 
@@ -130,6 +147,9 @@ def quantize_model(
         linear = model.get_submodule(shared[0])
         bias = getattr(linear, "bias", None)
         layer = quantize_layer(weight_of(linear), bias, scheme, activations)
+        # The tables themselves move over, so that the hooks' handles still remove them.
+        for table in _FORWARD_HOOK_TABLES:
+            setattr(layer, table, getattr(linear, table))
         for name in shared:
             model.set_submodule(name, layer.train(linear.training))
         release_freed_memory()

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, distributed, nn
 
-from torch_ck._linear import QuantLinear
+from torch_ck._linear import QuantLinear, require_width
 from torch_ck._regroup import input_shard, output_shard
 
 Group: TypeAlias = "distributed.ProcessGroup | None"
@@ -74,6 +74,7 @@ class RowParallelLinear(nn.Module):
     """
 
     input_groups: Tensor | None
+    input_order: Tensor | None
 
     def __init__(
         self, layer: QuantLinear | nn.Linear, group: Group = None, *, split_input: bool = False
@@ -82,6 +83,7 @@ class RowParallelLinear(nn.Module):
         self.group, self.split_input = group, split_input
         rank, width = distributed.get_rank(group), _share(layer.in_features, "inputs", group)
         self.start, self.width = rank * width, width
+        self.input_width = layer.in_features if split_input else width
         self.shard: QuantLinear | nn.Linear
         input_groups = None  # for each of the shard's input groups, the whole layer's group
         if isinstance(layer, QuantLinear):
@@ -98,12 +100,17 @@ class RowParallelLinear(nn.Module):
             bias = layer.bias if rank == 0 else None
             self.shard = _plain_linear(layer.weight.split(width, dim=1)[rank], bias)
         self.register_buffer("input_groups", input_groups, persistent=False)
+        order = layer.input_order if isinstance(layer, QuantLinear) else None
+        self.register_buffer(
+            "input_order", None if order is None else order.split(width)[rank].clone()
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         shard = self.shard
-        if isinstance(shard, QuantLinear) and shard.input_order is not None:
+        require_width(x.shape[-1], self.input_width)
+        if self.input_order is not None:
             # Activation order scatters a shard's columns over the whole input.
-            x = (x if self.split_input else _gather(x, self.group))[..., shard.input_order]
+            x = (x if self.split_input else _gather(x, self.group))[..., self.input_order]
         elif self.split_input:
             x = x[..., self.start : self.start + self.width]
         if isinstance(shard, QuantLinear):

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ck._formats import INT4_DEFAULT_ZERO, as_integers, block_count, decode_scale
+from torch_ck._formats import (
+    INT4_DEFAULT_ZERO,
+    SMALLEST_GROUP,
+    as_integers,
+    block_count,
+    decode_scale,
+)
 from torch_ck._linear import QuantLinear
 
 Block = tuple[int, int]
 
 _GRIDS = ("weight_scale", "weight_zero")
-_SMALLEST_GROUP = 16
 
 
 def refine(
@@ -35,6 +40,8 @@ def _arguments_of(layer: QuantLinear) -> dict[str, Any]:
         arguments["weight"] = arguments["weight"].view(torch.float4_e2m1fn_x2)
     for name in ("block_size", "activations", "input_block_size", "input_scale_dtype"):
         arguments[name] = getattr(layer, name)
+    if layer.activations == "none":
+        arguments["input_block_size"] = None
     return arguments
 
 
@@ -60,10 +67,10 @@ def output_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
 
 def _group_within(group: int, width: int) -> int:
     """The largest group size that no shard of `width` inputs cuts through."""
-    if group != -1 and math.gcd(group, width) < _SMALLEST_GROUP:
+    if group != -1 and math.gcd(group, width) < SMALLEST_GROUP:
         raise ValueError(
             f"shards of {width} inputs cut through groups of {group}; expected a multiple of "
-            f"{_SMALLEST_GROUP}"
+            f"{SMALLEST_GROUP}"
         )
     return -1 if group == -1 else math.gcd(group, width)
 
@@ -80,8 +87,7 @@ def input_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
     if layer.activations != "none":
         rows, group = layer.input_block_size
         arguments["input_block_size"] = (rows, _group_within(group, width))
-    if layer.input_order is not None:
-        arguments["input_order"] = layer.input_order[start : start + width]
+    arguments["input_order"] = None  # it indexes the whole input, so the caller applies it
     if index > 0:
         arguments["bias"] = None
     return QuantLinear(**arguments).train(layer.training)

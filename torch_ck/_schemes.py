@@ -1,7 +1,7 @@
 """The named ways of quantizing a layer."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 
@@ -32,6 +32,6 @@ def scheme_named(name: str) -> Scheme:
     return SCHEMES[name]
 
 
-def check_activations(activations: str | None) -> None:
-    if activations not in (None, "fp8", "int8", "fp4", "none"):
+def check_activations(activations: str | None, optional: bool = True) -> None:
+    if activations not in get_args(Activations) and not (optional and activations is None):
         raise ValueError(f"activations is {activations!r}; expected 'fp8', 'int8', 'fp4' or 'none'")

@@ -34,6 +34,27 @@ def test_blocks_stay_inside_each_matrix_of_a_stack(device):
     assert torch.equal(torch_ck.dequantize(*pair, out_dtype=torch.float64).cpu(), expected)
 
 
+@pytest.mark.parametrize("block", [(1, 128), (1, -1), (128, 128), (-1, 128), (-1, -1)])
+@pytest.mark.parametrize("shape", [(4, 1, 256), (4, 1, 128), (4, 64, 64), (2, 1, 3, 200), (256,)])
+def test_inverts_quantize_on_stacks_of_small_matrices(device, shape, block):
+    x = torch.randn(shape)
+    pair = torch_ck.quantize(x.to(device), block_size=block)
+    matrices = x.view(-1, *shape[-2:]) if block[0] == 128 else [x]
+    expected = torch.stack([fake_quantize(matrix, "fp8", block) for matrix in matrices]).view(shape)
+    for named in (None, block):
+        values = torch_ck.dequantize(*pair, named, out_dtype=torch.float64)
+        assert torch.equal(values.cpu(), expected)
+
+
+@pytest.mark.parametrize("groups", [(), (1,), (2,)])
+@pytest.mark.parametrize("leading", [(2, 3), (6, 1), (1, 1)])
+def test_reads_scales_with_flattened_rows(leading, groups):
+    q = torch.ones(*leading, 256, dtype=torch.int8)
+    scale = torch.rand(leading[0] * leading[1], *groups)
+    expected = scale.flatten().repeat_interleave(q.numel() // scale.numel()).view(q.shape)
+    assert torch.equal(torch_ck.dequantize(q, scale), expected)
+
+
 def test_reads_bytes_as_the_op_does():
     byte, two = torch.tensor([[0x2F]], dtype=torch.uint8), torch.tensor([2.0])
     assert torch_ck.dequantize(byte, torch.tensor([128]).byte()).tolist() == [[-12, 2]]
@@ -48,3 +69,9 @@ def test_refuses_a_scale_that_does_not_fit():
         torch_ck.dequantize(q, torch.ones(2, 4))
     with pytest.raises(ValueError, match=r"expected \[2, 2\]"):
         torch_ck.dequantize(q, torch.ones(2, 4), (32, 128))
+    with pytest.raises(ValueError, match="the scale has shape"):
+        torch_ck.dequantize(q, torch_ck.layouts.shuffle_aq(torch.ones(64, 2), 1))
+    with pytest.raises(ValueError, match="block_size is"):
+        torch_ck.dequantize(q, torch.ones(2, 4), (0, 0))
+    with pytest.raises(ValueError, match="scale has dtype float64"):
+        torch_ck.dequantize(q, torch.ones(1).double())

@@ -12,14 +12,22 @@ pytestmark = pytest.mark.slow
 ANY_BATCH = ({0: torch.export.Dim("batch")},)
 
 
-def layer_for(scheme, device):
+def layer_for(scheme, device, k=320, activations=None):
     torch.manual_seed(0)
-    return torch_ck.QuantLinear.from_linear(nn.Linear(320, 200).to(device).eval(), scheme)
+    linear = nn.Linear(k, 200).to(device).eval()
+    return torch_ck.QuantLinear.from_linear(linear, scheme, activations=activations)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_layer_survives_export(device, scheme):
-    layer, x = layer_for(scheme, device), torch.randn(33, 320).to(device)
+@pytest.mark.parametrize(
+    ("scheme", "k", "activations"),
+    [
+        *((scheme, 320, None) for scheme in SCHEMES),
+        ("fp8-block", 200, "fp4"),
+        ("fp8-row", 200, "fp4"),
+    ],
+)
+def test_a_layer_survives_export(device, scheme, k, activations):
+    layer, x = layer_for(scheme, device, k, activations), torch.randn(33, k).to(device)
     program = torch.export.export(layer, (x,), dynamic_shapes=ANY_BATCH)
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from emulation import SCHEMES, EmulatedLinear, same_bits, same_state
+from emulation import SCHEMES, EmulatedLinear, fake_quantize, same_bits, same_state
 from torch import nn
 
 import torch_ck
@@ -33,11 +33,42 @@ def test_matches_emulation(device, scheme, dtype):
 
 
 @pytest.mark.parametrize("activations", ["fp8", "int8", "fp4", "none"])
-@pytest.mark.parametrize("scheme", ["fp8-block", "int8-row", "int4-group", "mxfp4"])
-def test_activations_can_be_overridden(device, scheme, activations):
-    linear, x = random_linear(device), torch.randn(5, 320).to(device)
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("k", [80, 200, 320])
+def test_activations_can_be_overridden(device, k, scheme, activations):
+    linear, x = random_linear(device, k), torch.randn(5, k).to(device)
     layer = QuantLinear.from_linear(linear, scheme, activations=activations)
     EmulatedLinear.of(linear, scheme, activations).check(x, layer(x))
+
+
+@pytest.mark.parametrize("group", [16, 64, 128, 256, 200])
+@pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 32), (128, 128), (8, 256)])
+def test_any_input_groups_go_with_any_weight_blocks(device, block, group):
+    weight, x = random_linear(k=200).weight, torch.randn(2, 3, 200) * torch.linspace(0.1, 9, 200)
+    q, scale = torch_ck.quantize(weight.to(device), "int4", block)
+    options = {"activations": "int8", "input_block_size": (1, group)}
+    zero = torch.full_like(scale, 8, dtype=torch.uint8)
+    layer = QuantLinear(q, scale, block_size=block, weight_zero=zero, **options)
+    twin = EmulatedLinear(fake_quantize(weight, "int4", block), None, "int8", (1, group))
+    twin.check(x, layer(x.to(device)))
+    assert layer(x[:, :0].to(device)).shape == (2, 0, 200)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e8m0fnu])
+def test_a_static_input_scale_may_be_e8m0(device, dtype):
+    scale = torch.tensor([120], dtype=torch.uint8).view(dtype)
+    weight = torch.ones(1, 128, dtype=torch.int8)
+    layer = QuantLinear(weight, torch.ones(1), activations="int8", input_scale=scale).to(device)
+    assert layer(torch.full((128,), 3 * 2**-7, device=device)).item() == 3
+
+
+def test_an_input_order_needs_the_layers_width():
+    weight = torch.eye(16, dtype=torch.int8)
+    layer = QuantLinear(weight, torch.ones(1), input_order=torch.arange(16).flip(0))
+    assert layer(torch.arange(16.0)).tolist() == list(range(15, -1, -1))
+    for width in (8, 32):
+        with pytest.raises(RuntimeError, match=f"{width} features; expected 16"):
+            layer(torch.ones(2, width))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -61,6 +92,22 @@ def test_state_dict_is_plain_and_loads_in_place(device, scheme):
     assert [name for name, _ in layer.named_buffers()] == ["weight", "weight_scale", "bias"]
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("scheme", ["mxfp4", "fp8-row"])
+def test_loads_what_the_constructor_takes(scheme, assign):
+    source = QuantLinear.from_linear(random_linear(), scheme)
+    state = source.state_dict()
+    state["bias"] = state["bias"].double()
+    if scheme == "mxfp4":
+        state["weight"] = state["weight"].view(torch.float4_e2m1fn_x2)
+        state["weight_scale"] = state["weight_scale"].view(torch.float8_e8m0fnu)
+    else:
+        state["weight_scale"] = state["weight_scale"].flatten()
+    layer = QuantLinear.from_linear(random_linear(seed=1), scheme)
+    layer.load_state_dict(state, assign=assign)
+    assert same_state(layer.state_dict(), source.state_dict())
+
+
 def test_loads_into_a_layer_built_on_meta(device):
     source = QuantLinear.from_linear(random_linear(device))
     layer = QuantLinear.from_linear(random_linear("meta"))
@@ -76,6 +123,8 @@ def test_loads_into_a_layer_built_on_meta(device):
         ("weight", torch.ones(199, 320).to(E4M3)),
         ("weight", torch.ones(13, 20, 16, 16).to(E4M3)),
         ("weight_scale", torch.ones(200, 1)),
+        ("weight_scale", torch.ones(2, 3, dtype=torch.float64)),
+        ("weight_scale", torch.ones(2, 3, dtype=torch.int32)),
     ],
 )
 def test_refused_state_changes_nothing(name, wrong):
@@ -91,7 +140,7 @@ def test_refused_state_changes_nothing(name, wrong):
 def test_casts_leave_quantized_data_alone(device, scheme):
     layer = QuantLinear.from_linear(random_linear(), scheme)
     before = copy.deepcopy(layer.state_dict())
-    layer.to(device, torch.bfloat16).half().type(torch.float32)
+    layer.to(device, torch.bfloat16).half().type(torch.float32).double().to(E4M3)
     layer.to(memory_format=torch.channels_last).to(device)
     assert layer.weight.is_contiguous()
     for name in ("weight", "weight_scale"):
@@ -147,6 +196,35 @@ def test_refuses_bad_arguments():
         QuantLinear(weight, torch.ones(3, 2), block_size=(128, 128))
     with pytest.raises(ValueError, match="powers of two"):
         QuantLinear(weight, torch.ones(2, 2), block_size=(96, 128))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"weight": torch.ones(4, 33, dtype=torch.bool)}, "weight is torch.bool"),
+        ({"weight_scale": torch.ones(1).double()}, "weight_scale has dtype float64"),
+        ({"bias": torch.ones(3)}, "bias has shape"),
+        ({"bias": torch.ones(4).double()}, "bias has dtype float64"),
+        ({"weight_zero": torch.ones(1).byte()}, "not INT4"),
+        ({"activations": None}, "activations is None"),
+        ({"activations": "fp4"}, "33 inputs"),
+        ({"input_block_size": (128, 128)}, "input_block_size is"),
+        ({"input_block_size": (-1, 128)}, "input_block_size is"),
+        ({"input_block_size": (1, 24)}, "input_block_size is"),
+        ({"input_block_size": (1, 16), "input_scale": torch.ones(1)}, "with input_scale"),
+        ({"input_block_size": (1, 16), "activations": "none"}, "needs quantized activations"),
+        ({"input_scale": torch.ones(1).double()}, "input_scale has dtype float64"),
+        ({"input_scale_dtype": torch.int8}, "scale has dtype int8"),
+        ({"input_order": torch.arange(32)}, "input_order has shape"),
+        ({"input_order": torch.arange(33.0)}, "input_order has dtype"),
+        ({"input_order": torch.arange(1, 34)}, "input_order is out of range"),
+    ],
+)
+def test_refuses_a_layer_that_could_not_run_as_asked(wrong, message):
+    weight = torch.ones(4, 33, dtype=torch.int8)
+    arguments = {"weight": weight, "weight_scale": torch.ones(1), "activations": "fp8"}
+    with pytest.raises(ValueError, match=message):
+        QuantLinear(**arguments | wrong)
 
 
 def test_a_ragged_block_is_the_last_one(device):

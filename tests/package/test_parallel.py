@@ -58,6 +58,8 @@ def check_layers(rank):
                 assert parallel(given[:0]).shape == expected[:0].shape
                 assert parallel.shard.weight.untyped_storage().nbytes() < 0.56 * layer.weight.nbytes
 
+    with pytest.raises(RuntimeError, match="64 features; expected 32"):
+        RowParallelLinear(nn.Linear(32, 8), split_input=True)(torch.ones(64))
     with pytest.raises(ValueError, match="33 outputs"):
         ColumnParallelLinear(nn.Linear(32, 33))
     with pytest.raises(ValueError, match="multiple of 16"):

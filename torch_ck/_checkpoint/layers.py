@@ -9,8 +9,10 @@ from torch_ck._checkpoint.files import Checkpoint
 from torch_ck._checkpoint.settings import Recipe
 from torch_ck._formats import (
     E8M0_DTYPES,
+    FLOAT_DTYPES,
     FP8_DTYPES,
     INT4_DEFAULT_ZERO,
+    SCALE_DTYPES,
     block_count,
     ceil_div,
     pack_nibbles,
@@ -19,7 +21,6 @@ from torch_ck._formats import (
 from torch_ck._linear import QuantLinear
 from torch_ck._regroup import refine
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The nibble that holds each of a word's eight elements.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -70,7 +71,7 @@ class StoredLayer:
 
     def read_scale(self, shape: Sequence[int]) -> Tensor:
         parts = ("weight_scale", "weight_scale_inv", "scales", "scale")
-        return self.read(parts, shape, FLOAT_DTYPES + E8M0_DTYPES + FP8_DTYPES)
+        return self.read(parts, shape, SCALE_DTYPES)
 
     def require_zero(self, part: str) -> None:
         if part in self.keys:
@@ -189,6 +190,7 @@ def read_layer(
         input_scale = stored.read(["input_scale", "activation_scale"], [1], FLOAT_DTYPES)
         stored.require_zero("input_zero_point")
     stored.unread -= {"input_scale", "activation_scale", "input_zero_point"}
+    is_dynamic = inputs.format != "none" and not inputs.is_static
     try:
         return QuantLinear(
             weight,
@@ -197,7 +199,7 @@ def read_layer(
             block_size=block_size,
             weight_zero=None if is_symmetric else reader.zero,
             activations=inputs.format,
-            input_block_size=inputs.block_size,
+            input_block_size=inputs.block_size if is_dynamic else None,
             input_scale_dtype=inputs.scale_dtype,
             input_scale=input_scale,
             input_order=reader.order,

@@ -15,8 +15,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from torch_ck import _model
 from torch_ck._checkpoint.files import Checkpoint
-from torch_ck._checkpoint.layers import FLOAT_DTYPES, StoredLayer, read_layer
+from torch_ck._checkpoint.layers import StoredLayer, read_layer
 from torch_ck._checkpoint.settings import Recipe, recipe_finder
+from torch_ck._formats import FLOAT_DTYPES
 from torch_ck._linear import quantize_layer
 from torch_ck._schemes import Activations
 

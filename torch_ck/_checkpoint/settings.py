@@ -94,6 +94,8 @@ def _inputs(format: Any, block: Block, is_dynamic: Any, is_symmetric: Any, e8m0:
         kind = format if is_symmetric else f"asymmetric {format}"
     elif not is_dynamic and block != (-1, -1):
         kind = "under several static scales"
+    elif block[0] != 1 and block != (-1, -1):
+        kind = "scaled in blocks of several tokens"
     else:
         scale_dtype = torch.uint8 if e8m0 or format == "fp4" else torch.float32
         return Inputs(format, block, not is_dynamic, scale_dtype)
