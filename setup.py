@@ -149,6 +149,12 @@ class BuildLibraries(build_ext):
             found = [t for t in chosen.values() if t.names and not t.are_named]
             if not found:
                 sys.exit(f"torch_ck: cannot build for {describe(chosen)}; see CMake's error above")
+            # pip hides the warning below, and nobody installs a ROCm PyTorch to use the CPU.
+            if found[0] is chosen["HIP"] and (torch_root / "lib" / "libtorch_hip.so").exists():
+                sys.exit(
+                    f"torch_ck: cannot build for {describe(chosen)}; see CMake's error above. "
+                    "Set PYTORCH_ROCM_ARCH to nothing to leave the GPU out."
+                )
             say(f"WARNING: cannot build for {', '.join(found[0].names)}; see CMake's error above")
             found[0].names.clear()
             (BUILD / "CMakeCache.txt").unlink(missing_ok=True)

@@ -38,4 +38,11 @@ endif()
 
 if(TORCH_CK_HIP_ARCHITECTURES)
   add_gpu_backend(hip "${TORCH_CK_HIP_ARCHITECTURES}")
+  # A ROCm build of PyTorch has its headers rewritten to test this in place of USE_CUDA.
+  target_compile_definitions(torch_ck_hip PRIVATE USE_ROCM)
+  # Its wheels also bring their own HIP runtime. Streams and devices mean nothing to a second one.
+  if(EXISTS ${TORCH_ROOT}/lib/libamdhip64.so)
+    target_link_options(torch_ck_hip PRIVATE LINKER:--no-as-needed ${TORCH_ROOT}/lib/libamdhip64.so
+                                             LINKER:--as-needed)
+  endif()
 endif()

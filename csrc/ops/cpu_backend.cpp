@@ -19,10 +19,11 @@ cpu::ThreadPool thread_pool() {
 
 void require_device(Place place) {
   if (place.type == aoti_torch_device_type_cpu()) return;
-  refuse("the tensors are on ", place,
-         ", and this build has no backend for it. To rebuild for an NVIDIA or AMD GPU, run "
-         "`pip install --no-build-isolation --force-reinstall --no-deps .` in the source tree with "
-         "the GPU present, or with TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH naming it");
+  refuse(
+      "the tensors are on ", place,
+      ", and this build has no backend for it. To rebuild for an NVIDIA or AMD GPU, run "
+      "`pip install -v --no-build-isolation --force-reinstall --no-deps .` in the source tree with "
+      "the GPU present, or with TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH naming it");
 }
 
 void run(const GemmProblem& problem, Place /*place*/) { cpu::quant_gemm(problem, thread_pool()); }
