@@ -19,7 +19,8 @@ def _require_device_of(name: str, reference: Tensor, **others: Tensor | None) ->
     for other, tensor in others.items():
         if tensor is not None and tensor.device != reference.device:
             raise RuntimeError(
-                f"{other} is on {tensor.device}; expected the device of {name}, {reference.device}"
+                f"torch_ck: {other} is on {tensor.device}; expected the device of {name}, "
+                f"{reference.device}"
             )
 
 
@@ -88,8 +89,8 @@ def _fake_quantize(
 def _run_and_bump_version(keyset: Any, out: Tensor, *arguments: Any, **options: Any) -> None:
     if out.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
-            "out requires grad, and its graph would not describe the result; expected a tensor "
-            "that does not, or a call under torch.no_grad()"
+            "torch_ck: out requires grad, and its graph would not describe the result; expected "
+            "a tensor that does not, or a call under torch.no_grad()"
         )
     with torch._C._AutoDispatchBelowADInplaceOrView():
         below = keyset & torch._C._after_ADInplaceOrView_keyset
