@@ -174,10 +174,12 @@ class Problem:
     def verify(self, out):
         assert out.dtype == DTYPES[self.case.out]
         assert out.device == self.a.device
-        if self.case.data == "integer":
+        if self.case.data != "integer":
+            reference.assert_within_bound(out, *self.dequantized())
+        elif reference.sums_exactly(out.device):
             reference.assert_exact(out, self.expected())
         else:
-            reference.assert_within_bound(out, *self.dequantized())
+            reference.assert_nearly_exact(out, *self.dequantized())
 
     def check(self, **changes):
         self.verify(self.run(**changes))

@@ -145,6 +145,24 @@ def assert_exact(out, expected):
     assert_everywhere((out == expected) | (out.isnan() & expected.isnan()), out, expected, "differ")
 
 
+def sums_exactly(device):
+    """False on gfx11, whose 16-bit matrix instructions are inexact; see docs/rocm.md."""
+    if device.type != "cuda" or not torch.version.hip:
+        return True
+    return not torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx11")
+
+
+def assert_nearly_exact(out, a, b, bias=None):
+    """Allows 2^-20 of the sum of the terms' magnitudes, and the output's rounding."""
+    expected = product(a, b, bias)
+    assert out.shape == expected.shape
+    magnitudes = product(a.abs(), b.abs(), None if bias is None else bias.abs())
+    bound = torch.finfo(out.dtype).eps / 2 * expected.abs() + 2**-20 * magnitudes
+    close = expected.isfinite() & ((out - expected).abs() <= bound)
+    same = (out == expected.to(out.dtype)) | (out.isnan() & expected.isnan())
+    assert_everywhere(close | same, out, expected, "differ")
+
+
 def assert_same_bits(out, expected):
     assert (out.shape, out.dtype) == (expected.shape, expected.dtype)
     out, expected = bits(out), bits(expected).to(out.device)

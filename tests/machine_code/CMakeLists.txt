@@ -9,5 +9,6 @@ target_link_libraries(kernel_table PRIVATE ck_core)
 add_custom_target(check_machine_code
                   COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/check.py
                           $<TARGET_FILE:ck_tile_hip> $<TARGET_FILE:kernel_table> ${llvm_tools}
+                          ${TORCH_CK_HIP_ARCHITECTURES}
                   DEPENDS ck_tile_hip kernel_table
                   USES_TERMINAL)

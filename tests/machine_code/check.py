@@ -1,6 +1,6 @@
 """Checks the compiled AMD kernels, and prints their resources. Nothing here is a timing.
 
-usage: check.py LIBRARY KERNEL_TABLE_PROGRAM LLVM_TOOLS_FOLDER
+usage: check.py LIBRARY KERNEL_TABLE_PROGRAM LLVM_TOOLS_FOLDER TARGET...
 """
 
 import csv
@@ -115,10 +115,12 @@ def check_target(target, kernels, table):
     return [f"{target} {fault}" for fault in faults]
 
 
-def main(library, kernel_table, llvm_tools):
+def main(library, kernel_table, llvm_tools, expected):
     table = list(csv.DictReader(subprocess.check_output(kernel_table, text=True).splitlines()))
     targets = read_kernels(library, llvm_tools)
-    faults = [] if targets else [f"{library} holds no AMD code"]
+    # A target may carry features, as in gfx942:xnack-.
+    missing = {name.split(":")[0] for name in expected} - {name.split(":")[0] for name in targets}
+    faults = [f"{target} has no kernels in {library}" for target in sorted(missing)]
     for target, kernels in targets.items():
         faults += check_target(target, kernels, table)
     for fault in faults:
@@ -127,6 +129,6 @@ def main(library, kernel_table, llvm_tools):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
+    if len(sys.argv) < 5:
         sys.exit(__doc__)
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    sys.exit(main(*map(Path, sys.argv[1:4]), sys.argv[4:]))

@@ -1,5 +1,6 @@
 // Every compiled GEMM kernel meets the shapes and layouts at which a pipeline breaks. Formats take
 // turns, and scales are drawn from those that the kernel accepts.
+#include <algorithm>
 #include <bit>
 #include <stdexcept>
 
@@ -20,6 +21,13 @@ constexpr OperandSpec permuted(uint8_t log2_repeats, uint8_t log2_waves) {
   return {.preshuffled = true, .permutation = {log2_repeats, log2_waves}};
 }
 
+// A float32 result of Gaussian data shows any change in the order of a sum.
+GemmSpec batch_invariant(GemmSpec spec) {
+  spec.data = Data::kGaussian;
+  spec.batch_invariant = true;
+  return spec;
+}
+
 class CaseList {
  public:
   explicit CaseList(const DeviceInfo& device) : device_(device) {}
@@ -29,6 +37,7 @@ class CaseList {
       choose(kernel);
       add_shapes();
       add_every_code();
+      add_edges();
       if (kernel.recipe == Recipe::kInt8) add_schedules();
       if (kernel.recipe == Recipe::kGeneral) add_pairings();
     }
@@ -90,6 +99,23 @@ class CaseList {
     for (const Format format : a_formats_) add(spec, format, next_b_format());
   }
 
+  void add_edges() {
+    GemmSpec spec = {.m = 16, .n = 70, .k = 256 + least_k_};
+    for (const Data data :
+         {Data::kSpecialScales, Data::kTinyActivationScales, Data::kTinyWeightScales}) {
+      spec.data = data;
+      add(spec);
+    }
+    // e5m2 has the most such codes.
+    const auto e5m2_or = [](const std::vector<Format>& formats, Format other) {
+      return std::ranges::count(formats, kE5M2) != 0 ? kE5M2 : other;
+    };
+    add({.m = 16, .n = 16, .k = 128, .data = Data::kNonFiniteCodes},
+        e5m2_or(a_formats_, next_a_format()), e5m2_or(b_formats_, next_b_format()));
+    add(batch_invariant(
+        {.m = shape_of(device_.architecture, *kernel_).tokens + 3, .n = 16, .k = 256}));
+  }
+
   // The order of tiles, the panels and the reduction do not depend on the recipe.
   void add_schedules() {
     const TileShape shape = shape_of(device_.architecture, *kernel_);
@@ -116,6 +142,10 @@ class CaseList {
     add({.m = 1, .n = 64, .k = 4096, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
     add({.m = 150, .n = 192, .k = 256, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
     add({.m = 4, .n = 96, .k = 2048, .b = kPreshuffled, .split_k = 0}, kBFloat16, kInt4);
+    const GemmSpec invariant = batch_invariant({.m = 150, .n = 32, .k = 1024, .split_k = 0});
+    add(invariant, fp8, fp8);
+    add(invariant, kInt8, kInt8);
+    add(invariant, kBFloat16, kInt4);
   }
 
   Format next_a_format() { return a_formats_[a_turn_++ % a_formats_.size()]; }
@@ -132,9 +162,32 @@ class CaseList {
         .column_major = random_.between(0, 1) == 1};
   }
 
+  // Several blocks of rows, so that a NaN leaves the others to be checked.
+  ValuesSpec draw_edge_scale(std::initializer_list<int> row_shifts, bool e8m0) {
+    ValuesSpec scale = draw_scale(row_shifts).value_or(ValuesSpec{.row_shift = 0});
+    if (e8m0)
+      scale.format = kE8M0;
+    else if (scale.format == kE8M0)
+      scale.format = kFloat32;
+    return scale;
+  }
+
   void draw_rest(GemmSpec& spec) {
-    spec.a_scale = draw_scale({0, 0, 0, kWholeAxis});
-    spec.b_scale = draw_scale({0, 0, 0, 2, 4, 5, 7, kWholeAxis});
+    const bool tiny =
+        spec.data == Data::kTinyActivationScales || spec.data == Data::kTinyWeightScales;
+    if (tiny || spec.data == Data::kSpecialScales) {
+      const bool e8m0 =
+          tiny || (kernel_ && traits_of(kernel_->recipe).scaling == Scaling::kHardware);
+      spec.a_scale = draw_edge_scale({0}, e8m0);
+      spec.b_scale = draw_edge_scale({0, 0, 4}, e8m0);
+    } else {
+      spec.a_scale = draw_scale({0, 0, 0, kWholeAxis});
+      spec.b_scale = draw_scale({0, 0, 0, 2, 4, 5, 7, kWholeAxis});
+    }
+    if (spec.batch_invariant && spec.a_scale) {
+      spec.a_scale->row_shift = 0;
+      spec.a_scale->column_major = false;
+    }
     // Sums of far-apart values would not be exact.
     const bool single_terms =
         spec.data == Data::kEveryWeightCode || spec.data == Data::kEveryActivationCode;
@@ -144,7 +197,7 @@ class CaseList {
       spec.b_zero = spec.b_scale;
       spec.b_zero->format = kUInt8;
     }
-    if (single_terms) return;
+    if (single_terms || tiny || spec.batch_invariant) return;
     spec.out_format = random_.among({kFloat32, kBFloat16, kFloat16});
     // Large zero points could overflow float16.
     if (spec.b_zero && spec.out_format == kFloat16) spec.out_format = kFloat32;

@@ -17,6 +17,10 @@ enum class Data : uint8_t {
   kGaussian,
   kEveryWeightCode,  // each token picks out one element of K
   kEveryActivationCode,
+  kNonFiniteCodes,        // one in each odd row of an operand that has any
+  kSpecialScales,         // negative, zero and NaN, where the format has them
+  kTinyActivationScales,  // E8M0 from code 0 up, against large ones, with a NaN on either side
+  kTinyWeightScales,
 };
 
 struct OperandSpec {
@@ -50,6 +54,7 @@ struct GemmSpec {
   Data data = Data::kIntegers;
   std::optional<TileKernel> kernel;  // or the planner's choice
   bool small_panels = false;         // needs `kernel`
+  bool batch_invariant = false;      // needs a row-major `a_scale` of single rows, or none
 };
 
 std::string name_of(const GemmSpec& spec);

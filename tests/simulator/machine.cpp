@@ -127,7 +127,8 @@ void run_block(Block& block, int wave_size, bool backwards) {
 void run_grid(const tile::Launch& launch, int wave_size, const std::function<void()>& kernel) {
   const tile::Grid& grid = launch.grid;
   if (launch.threads < 1 || launch.threads > kMostThreads || launch.threads % wave_size != 0 ||
-      std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 0xFFFF) {
+      std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 0xFFFF ||
+      int64_t{grid.x} * launch.threads >= int64_t{1} << 32) {
     fail("a launch has an illegal shape");
   }
   static unsigned launches = 0;
