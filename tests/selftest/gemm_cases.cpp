@@ -37,12 +37,16 @@ class CaseList {
       choose(kernel);
       add_shapes();
       add_every_code();
-      add_edges();
       if (kernel.recipe == Recipe::kInt8) add_schedules();
       if (kernel.recipe == Recipe::kGeneral) add_pairings();
     }
     kernel_.reset();
     add_planned();
+    add_planned_invariance();
+    for (const TileKernel kernel : compiled_kernels(device_.architecture)) {
+      choose(kernel);
+      add_edges();
+    }
     return std::move(cases_);
   }
 
@@ -142,6 +146,10 @@ class CaseList {
     add({.m = 1, .n = 64, .k = 4096, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
     add({.m = 150, .n = 192, .k = 256, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
     add({.m = 4, .n = 96, .k = 2048, .b = kPreshuffled, .split_k = 0}, kBFloat16, kInt4);
+  }
+
+  void add_planned_invariance() {
+    const Format fp8 = format_of(Math::kFp8, device_.architecture);
     const GemmSpec invariant = batch_invariant({.m = 150, .n = 32, .k = 1024, .split_k = 0});
     add(invariant, fp8, fp8);
     add(invariant, kInt8, kInt8);
