@@ -18,10 +18,18 @@ def error_of(script, folder):
     return run.stderr
 
 
-def test_an_unbuilt_checkout_names_the_package_that_it_shadows(tmp_path):
+def test_an_unbuilt_checkout_uses_only_a_copy_that_was_installed_from_it(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "torch_ck", ignore=shutil.ignore_patterns("*.so"))
-    script = f"import sys; sys.path.append({str(PACKAGE.parent)!r}); import torch_ck"
-    assert f"checkout in {tmp_path} shadows the torch_ck installed in" in error_of(script, tmp_path)
+    script = f"""
+import sys; sys.path.append({str(PACKAGE.parent)!r})
+import torch, torch_ck
+ones = torch.ones(1, 32, dtype=torch.int8)
+sys.exit(f"{{torch_ck.__file__}} gives {{torch_ck.quant_gemm(ones, ones).item()}}")
+"""
+    assert f"{tmp_path}/torch_ck/__init__.py gives 32.0" in error_of(script, tmp_path)
+    with (tmp_path / "torch_ck" / "_ops.py").open("a") as module:
+        module.write("# edited\n")
+    assert f"checkout in {tmp_path} shadows a different torch_ck" in error_of(script, tmp_path)
 
 
 def test_an_old_pytorch_is_told_to_upgrade(tmp_path):
