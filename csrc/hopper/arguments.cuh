@@ -1,37 +1,16 @@
 // What a launch tells the kernels, and which share of it each block takes.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "core/hopper_plan.h"
 #include "core/layout.h"
 #include "core/split_k.h"
 #include "hopper/ptx.cuh"
+#include "hopper/schedule.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace torch_ck::hopper {
-
-// Divides values below 2^31 by one multiplication. A real division would add hundreds of cycles
-// before a block's first load.
-struct Divisor {
-  static Divisor of(uint32_t value) {
-    const uint32_t shift = 31 + std::bit_width(value - 1);
-    return {value, static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
-  }
-
-  [[nodiscard]] __device__ uint32_t quotient(uint32_t dividend) const {
-    return static_cast<uint32_t>(uint64_t{dividend} * multiplier >> shift);
-  }
-
-  uint32_t value;
-  uint32_t multiplier;
-  uint32_t shift;
-};
-
-// Tiles run down bands of this many token tiles, so that those in flight together share their
-// operands in L2, and the two blocks of a pair always have the same channels.
-inline constexpr int kBandHeight = 16;
 
 // What the first load depends on comes first, as each line of these is a cache miss.
 struct Arguments {
@@ -44,9 +23,7 @@ struct Arguments {
   int steps;  // K blocks
   int prefetch_steps;
   int lead_steps;
-  Divisor band_tiles;
-  uint32_t last_band;
-  Divisor last_band_height;
+  Bands bands;
   int m;
   int slice_starts[kMaxClusterSize + 1];
   int n;
@@ -90,13 +67,8 @@ struct Origin {
 
 template <typename Config>
 __device__ Origin origin_of(const Arguments& args, int tile) {
-  const uint32_t band = args.band_tiles.quotient(tile);
-  const uint32_t within = tile - band * args.band_tiles.value;
-  const bool is_last = band == args.last_band;
-  const uint32_t column = is_last ? args.last_band_height.quotient(within) : within / kBandHeight;
-  const uint32_t row = within - column * (is_last ? args.last_band_height.value : kBandHeight);
-  return {static_cast<int>(band * kBandHeight + row) * Config::kTokens,
-          static_cast<int>(column) * Config::kChannels};
+  const TileIndex index = args.bands.locate(tile);
+  return {index.row * Config::kTokens, index.column * Config::kChannels};
 }
 
 }  // namespace torch_ck::hopper

@@ -34,10 +34,10 @@ __device__ void store_transposed(const Arguments& args, int token, int channel, 
 }
 
 // Stores the thread's own sums or, under split-K, its share of the inbox's totals.
-template <Format kFormat, typename Config, int kParts, int kCount>
-__device__ void store_tile(const Arguments& args, const Inbox<Config>& inbox, Origin origin,
-                           int warp, const float (&sums)[kParts][kCount]) {
-  constexpr int kVectors = Inbox<Config>::kVectors;
+template <Format kFormat, typename Inbox, int kParts, int kCount>
+__device__ void store_tile(const Arguments& args, const Inbox& inbox, Origin origin, int warp,
+                           const float (&sums)[kParts][kCount]) {
+  constexpr int kVectors = Inbox::kVectors;
   constexpr int kPartVectors = kCount / 4;
   const auto store = [&](int vector, int row, float4 values) {
     store_transposed<kFormat>(args, origin.token + vector % kPartVectors * 8 + lane_index() % 4 * 2,
@@ -78,7 +78,7 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
   const Work work(args);
   const OperandLayout tokens = pipeline.token_rows(0);
   const OperandLayout weights = pipeline.weight_rows(args);
-  Inbox<Config> inbox(pipeline, args, work.rank);
+  auto inbox = pipeline.inbox(args, work.rank);
   const int lane_token = pinned(lane_index() % 4 * 2);
   const int row = warp * 16 + lane_index() / 4;
   // This thread has two channels in each part.

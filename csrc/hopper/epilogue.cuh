@@ -139,8 +139,8 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
   for (int part = 0; part < kParts; ++part) {
     scale_and_bias(args, origin.channel + part * Config::kPartChannels, rank == 0, sums[part]);
   }
-  constexpr int kVectors = Inbox<Config>::kVectors;
-  Inbox<Config> inbox(pipeline, args, rank);
+  auto inbox = pipeline.inbox(args, rank);
+  constexpr int kVectors = decltype(inbox)::kVectors;
   inbox.exchange(warp, sums);
 #pragma unroll 1
   for (int item = warp * kWarpSize + lane_index(); item < inbox.owned_pairs() * kVectors;

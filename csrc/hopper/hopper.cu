@@ -1,25 +1,15 @@
 // Turns a plan into tensor maps and a launch.
-#include <cudaTypedefs.h>
-
 #include <array>
-#include <map>
-#include <mutex>
-#include <stdexcept>
-#include <string>
 #include <utility>
 
 #include "hopper/decode.cuh"
 #include "hopper/hopper.h"
+#include "hopper/launch.cuh"
 #include "hopper/prefill.cuh"
+#include "tile/per_device.h"
 
 namespace torch_ck::hopper {
 namespace {
-
-void check(cudaError_t status, const char* call) {
-  if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("torch_ck: ") + call +
-                           " failed: " + cudaGetErrorString(status));
-}
 
 struct Kernel {
   void (*function)(Arguments);
@@ -47,82 +37,23 @@ std::array<Kernel, sizeof...(kIndices)> kernels_for_tiles(
 
 const auto kKernels = kernels_for_tiles(std::make_index_sequence<kTiles.size()>());
 
-class Launch {
- public:
-  Launch(const Kernel& kernel, int blocks, int cluster_size, void* stream) {
-    attributes_[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes_[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes_[1].id = cudaLaunchAttributeClusterDimension;
-    attributes_[1].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
-    config_ = {.gridDim = dim3(blocks),
-               .blockDim = dim3(kernel.threads),
-               .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
-               .stream = static_cast<cudaStream_t>(stream),
-               .attrs = attributes_.data(),
-               .numAttrs = cluster_size > 1 ? 2U : 1U};
-  }
-  Launch(const Launch&) = delete;
-  Launch& operator=(const Launch&) = delete;
-
-  [[nodiscard]] const cudaLaunchConfig_t* config() const { return &config_; }
-
- private:
-  std::array<cudaLaunchAttribute, 2> attributes_{};
-  cudaLaunchConfig_t config_{};
-};
-
 Device prepare(int index) {
   for (const Kernel& kernel : kKernels) {
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kernel.shared_bytes),
-          "cudaFuncSetAttribute");
+          "give a kernel its shared memory");
   }
   Device device;
   check(cudaDeviceGetAttribute(&device.clusters[1], cudaDevAttrMultiProcessorCount, index),
-        "cudaDeviceGetAttribute");
+        "count the SMs");
   static_assert(kTiles.back().blocks_per_sm() == 1);
   for (int size = 2; size <= kMaxClusterSize; ++size) {
-    const Launch launch(kKernels.back(), size, size, nullptr);
+    const Launch launch(size, kKernels.back().threads, kKernels.back().shared_bytes, size, nullptr);
     check(cudaOccupancyMaxActiveClusters(&device.clusters[size], kKernels.back().function,
                                          launch.config()),
-          "cudaOccupancyMaxActiveClusters");
+          "count the clusters that fit");
   }
   return device;
-}
-
-// A tensor as TMA sees it, innermost axis first. Strides are in bytes, for the outer two axes.
-struct Boxes {
-  const void* data;
-  CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  std::array<int64_t, 3> sizes;
-  std::array<int64_t, 2> strides;
-  std::array<int, 3> box;
-  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
-};
-
-CUtensorMap encode_map(const Boxes& boxes) {
-  // Looked up at run time, so that the library loads on a machine without a driver.
-  static const auto encode_tiled = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "cudaGetDriverEntryPointByVersion");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  constexpr std::array<cuuint32_t, 3> kEveryElement = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode_tiled(&map, boxes.type, 3, const_cast<void*>(boxes.data),
-                   reinterpret_cast<const cuuint64_t*>(boxes.sizes.data()),
-                   reinterpret_cast<const cuuint64_t*>(boxes.strides.data()),
-                   reinterpret_cast<const cuuint32_t*>(boxes.box.data()), kEveryElement.data(),
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("torch_ck: cuTensorMapEncodeTiled failed with error " +
-                             std::to_string(status));
-  }
-  return map;
 }
 
 // The map for boxes of one K block of `rows` rows, each cut into `pieces`.
@@ -164,9 +95,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
       .steps = k_blocks(problem.k),
       .prefetch_steps = plan.prefetch_steps,
       .lead_steps = plan.lead_steps,
-      .band_tiles = Divisor::of(kBandHeight * channel_tiles),
-      .last_band = static_cast<uint32_t>((token_tiles - 1) / kBandHeight),
-      .last_band_height = Divisor::of((token_tiles - 1) % kBandHeight + 1),
+      .bands = Bands::of(token_tiles, channel_tiles),
       .m = problem.m,
       .n = problem.n,
       .run = Divisor::of(run_of_pairs(tile.math_groups() * kGroupWarps, plan.slices)),
@@ -201,20 +130,16 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
 const Device& prepared_device(int device) {
   // Encoding a tensor map is a driver call, and needs a context that a new thread does not have
   // yet.
-  check(cudaSetDevice(device), "cudaSetDevice");
-  static std::mutex mutex;
-  static std::map<int, Device> devices;
-  const std::scoped_lock lock(mutex);
-  const auto known = devices.find(device);
-  return known != devices.end() ? known->second
-                                : devices.emplace(device, prepare(device)).first->second;
+  check(cudaSetDevice(device), "select the device");
+  return tile::per_device<prepare>(device);
 }
 
 void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream) {
   const Kernel& kernel = kKernels[plan.tile];
-  const Launch launch(kernel, plan.blocks, plan.paired ? 2 : plan.slices, stream);
+  const Launch launch(plan.blocks, kernel.threads, kernel.shared_bytes,
+                      plan.paired ? 2 : plan.slices, stream);
   check(cudaLaunchKernelEx(launch.config(), kernel.function, arguments_for(problem, plan)),
-        "cudaLaunchKernelEx");
+        "launch a kernel");
 }
 
 }  // namespace torch_ck::hopper

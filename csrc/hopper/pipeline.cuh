@@ -11,63 +11,12 @@
 #include "core/split_k.h"
 #include "hopper/arguments.cuh"
 #include "hopper/ptx.cuh"
+#include "hopper/reduce.cuh"
+#include "hopper/ring.cuh"
 #include "hopper/values.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace torch_ck::hopper {
-
-// A position in the ring.
-template <int kStages>
-struct Cursor {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  [[nodiscard]] __device__ Cursor next() const {
-    Cursor following = *this;
-    following.advance();
-    return following;
-  }
-
-  __device__ void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      phase ^= 1;
-    }
-  }
-};
-
-// How many later products may still be under way when one is finished.
-template <int kCount>
-using Pending = std::integral_constant<int, kCount>;
-
-// Runs `steps` K blocks with two products, so that each is started before the last is finished.
-// `meanwhile` runs while the first is under way.
-template <typename Product, typename Position, typename Start, typename Finish, typename Meanwhile>
-__device__ void overlap_steps(int steps, Position& at, Start start, Finish finish,
-                              Meanwhile meanwhile) {
-  Product even;
-  Product odd;
-  const auto hand_over = [&](Product& older, Product& newer) {
-    const Position older_at = at;
-    at.advance();
-    start(newer, at);
-    finish(older, older_at, Pending<1>{});
-  };
-  start(even, at);
-  meanwhile();
-#pragma unroll 1
-  for (; steps > 2; steps -= 2) {
-    hand_over(even, odd);
-    hand_over(odd, even);
-  }
-  if (steps == 2) {
-    hand_over(even, odd);
-    finish(odd, at, Pending<0>{});
-  } else {
-    finish(even, at, Pending<0>{});
-  }
-  at.advance();
-}
 
 // A scale warp covers at most 64 rows, for eight K blocks at a time.
 inline constexpr int kScaleRows = 64;
@@ -109,6 +58,16 @@ struct Pipeline {
   __device__ static Pipeline& of_this_block() {
     extern __shared__ __align__(1024) uint8_t shared_memory[];
     return *reinterpret_cast<Pipeline*>(shared_memory);
+  }
+
+  // Where split-K gathers its partial sums: in the epilogue's buffer if they fit.
+  __device__ auto inbox(const Arguments& args, int rank) {
+    constexpr int kVectors = kTokens * kChannels / (kMathWarps * kWarpSize * 4);
+    constexpr int kBytes = inbox_bytes(kMathWarps, kVectors);
+    constexpr bool kBorrowsStages = kBytes > Config::kEpilogueBytes;
+    static_assert(kBytes <= kStages * kTileBytes);
+    return Inbox<kMathWarps, kVectors, kBorrowsStages>(kBorrowsStages ? tokens[0] : epilogue,
+                                                       &inbox_full, args.slices, args.run, rank);
   }
 
   // The math warps do this, while the loading warps work out their first addresses.

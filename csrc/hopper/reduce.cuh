@@ -4,7 +4,10 @@
 // in runs. Every block sends each pair to its owner, which adds them in the order of the slices.
 #pragma once
 
-#include "hopper/pipeline.cuh"
+#include "core/hopper_plan.h"
+#include "hopper/ptx.cuh"
+#include "hopper/schedule.cuh"
+#include "hopper/wgmma.cuh"
 
 namespace torch_ck::hopper {
 
@@ -16,25 +19,26 @@ constexpr int run_of_pairs(int warps, int slices) {
 }
 
 // `vectors` counts a thread's accumulators in fours. Rounding the runs up adds at most ten pairs.
-constexpr int inbox_bytes(int warps, int vectors) {
+__host__ __device__ constexpr int inbox_bytes(int warps, int vectors) {
   return (warps * kWarpPairs + 10) * 4 * vectors * static_cast<int>(sizeof(float4));
 }
 
-template <typename Config>
+// `kBorrowsStages` says that the slots overlay the ring, which a peer may still be reading.
+template <int kWarps, int vectors, bool kBorrowsStages>
 class Inbox {
-  static constexpr int kWarps = Pipeline<Config>::kMathWarps;
   static constexpr int kPairs = kWarps * kWarpPairs;
 
  public:
-  static constexpr int kVectors = Config::kTokens * Config::kChannels / (kWarps * kWarpSize * 4);
-  static constexpr int kBytes = inbox_bytes(kWarps, kVectors);
+  static constexpr int kVectors = vectors;
 
-  __device__ Inbox(Pipeline<Config>& pipeline, const Arguments& args, int rank)
-      : pipeline_(pipeline),
-        slices_(args.slices),
+  // `full` expects one arrival from each math thread, and `run` is run_of_pairs().
+  __device__ Inbox(void* slots, uint64_t* full, int slices, const Divisor& run, int rank)
+      : slots_(static_cast<float4*>(slots)),
+        full_(full),
+        slices_(slices),
         rank_(rank),
-        run_(static_cast<int>(args.run.value)),
-        by_run_(args.run) {}
+        run_(static_cast<int>(run.value)),
+        by_run_(run) {}
 
   [[nodiscard]] __device__ int owned_pairs() const { return min(run_, kPairs - rank_ * run_); }
 
@@ -57,7 +61,7 @@ class Inbox {
       ptx::barrier_cluster_arrive(ptx::sem_relaxed);
       ptx::barrier_cluster_wait();
     }
-    const uint32_t remote_barrier = mapa(&pipeline_.inbox_full, owner);
+    const uint32_t remote_barrier = mapa(full_, owner);
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       const float4 values = swap_neighbours(vector_of(sums, vector));
@@ -68,8 +72,8 @@ class Inbox {
       }
     }
     const int incoming = max(owned_pairs(), 0) * (slices_ - 1) * kVectors * 4 * sizeof(float4);
-    mbarrier_arrive_expect_tx(&pipeline_.inbox_full, warp == 0 && lane_index() == 0 ? incoming : 0);
-    mbarrier_wait(&pipeline_.inbox_full, 0);
+    mbarrier_arrive_expect_tx(full_, warp == 0 && lane_index() == 0 ? incoming : 0);
+    mbarrier_wait(full_, 0);
   }
 
   // The totals of the vectors that lanes `first_lane` and on held for an owned pair.
@@ -93,18 +97,14 @@ class Inbox {
   }
 
  private:
-  static constexpr bool kBorrowsStages = kBytes > Config::kEpilogueBytes;
-  static_assert(kBytes <= Pipeline<Config>::kStages * Pipeline<Config>::kTileBytes);
-
   // The XOR spreads a read of eight vectors of one pair over all banks.
   __device__ float4* slot(int slice, int vector, int owned_pair, int lane) const {
-    auto* slots =
-        reinterpret_cast<float4*>(kBorrowsStages ? pipeline_.tokens[0] : pipeline_.epilogue);
-    return slots + (slice * kVectors + vector) * run_ * 4 +
+    return slots_ + (slice * kVectors + vector) * run_ * 4 +
            ((owned_pair * 4 + lane) ^ (vector & 7));
   }
 
-  Pipeline<Config>& pipeline_;
+  float4* slots_;
+  uint64_t* full_;
   int slices_;
   int rank_;
   int run_;
