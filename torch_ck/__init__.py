@@ -9,7 +9,7 @@ from torch_ck._linear import QuantLinear
 from torch_ck._loading import from_pretrained
 from torch_ck._merge import merge_projections
 from torch_ck._model import quantize_model
-from torch_ck._ops import quant_gemm, quantize
+from torch_ck._ops import grouped_quant_gemm, quant_gemm, quant_gemm_list, quantize
 from torch_ck._parallel import ColumnParallelLinear, RowParallelLinear
 from torch_ck._preshuffle import preshuffle, unshuffle
 from torch_ck._regroup import merge_linears
@@ -23,11 +23,13 @@ __all__ = [
     "RowParallelLinear",
     "dequantize",
     "from_pretrained",
+    "grouped_quant_gemm",
     "layouts",
     "merge_linears",
     "merge_projections",
     "preshuffle",
     "quant_gemm",
+    "quant_gemm_list",
     "quantize",
     "quantize_model",
     "save_pretrained",

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from torch_ck._formats import AITER_MARK_ERROR, PackedFormat, name_of
-from torch_ck._registration import QUANT_GEMM, QUANT_GEMM_OUT, QUANTIZE
+from torch_ck._registration import (
+    GROUPED_QUANT_GEMM,
+    QUANT_GEMM,
+    QUANT_GEMM_LIST,
+    QUANT_GEMM_OUT,
+    QUANTIZE,
+)
 
 
 def quant_gemm(
@@ -94,6 +100,113 @@ def quant_gemm(
         b_format=b_format,
     )
     return out
+
+
+def grouped_quant_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    block_size: Sequence[int] | None = None,
+    n: int | None = None,
+    out_dtype: torch.dtype | None = None,
+    split_k: int | None = None,
+    batch_invariant: bool = False,
+    a_format: PackedFormat | None = None,
+    b_format: PackedFormat | None = None,
+) -> Tensor:
+    """`quant_gemm` for a mixture of experts: each run of rows meets its own expert's weight.
+
+    Args:
+        a: `[T, K]`, sorted by expert.
+        b: `[E, N, K]`, or what `preshuffle` makes of that.
+        offsets: int32 `[E]`, the end row of each expert, on `a`'s device. Experts may be empty.
+            Offsets that decrease or pass T are an error on the CPU, and are clamped on a GPU.
+        a_scale: One element, or `[T, ceil(K/gk)]`.
+        b_scale: `[E]`, or `[E, ceil(N/gn), ceil(K/gk)]`.
+        bias: `[E, N]`.
+        b_zero: uint8 zero points of an INT4 `b`, shaped like `b_scale`.
+
+    The other arguments are those of `quant_gemm`, and hold for every expert.
+
+    Returns:
+        `[T, N]`, with no autograd graph. Rows past the last offset are zeros.
+
+    Raises:
+        RuntimeError: If an argument is invalid.
+    """
+    if getattr(b, "is_shuffled", False) and b.ndim == 3:
+        raise RuntimeError(AITER_MARK_ERROR)
+    is_plain = bias is None and b_zero is None and block_size is None and n is None
+    is_plain = is_plain and out_dtype is None and split_k is None and not batch_invariant
+    if is_plain and a_format is None and b_format is None:
+        return GROUPED_QUANT_GEMM(a, b, offsets, a_scale, b_scale)
+    return GROUPED_QUANT_GEMM(
+        a,
+        b,
+        offsets,
+        a_scale,
+        b_scale,
+        bias=bias,
+        b_zero=b_zero,
+        block_size=block_size,
+        n=n,
+        out_dtype=out_dtype,
+        split_k=split_k,
+        batch_invariant=batch_invariant,
+        a_format=a_format,
+        b_format=b_format,
+    )
+
+
+def quant_gemm_list(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    a_scale: Sequence[Tensor] | None = None,
+    b_scale: Sequence[Tensor] | None = None,
+    *,
+    bias: Sequence[Tensor] | None = None,
+    b_zero: Sequence[Tensor] | None = None,
+    block_size: Sequence[int] | None = None,
+    n: Sequence[int] | None = None,
+    out_dtype: torch.dtype | None = None,
+    split_k: Sequence[int] | None = None,
+    batch_invariant: bool = False,
+    a_format: PackedFormat | None = None,
+    b_format: PackedFormat | None = None,
+) -> list[Tensor]:
+    """Several `quant_gemm` problems at once, each with its own M, N, K and `split_k`.
+
+    The tensors, `n` and `split_k` are lists with an entry for each problem. The other arguments
+    hold for all. The problems share a device, a format of `a` and a format of `b`.
+
+    Returns:
+        Each problem's result, with no autograd graph.
+
+    Raises:
+        RuntimeError: If an argument is invalid. The message names the problem.
+    """
+    if any(getattr(weight, "is_shuffled", False) and weight.ndim == 2 for weight in b):
+        raise RuntimeError(AITER_MARK_ERROR)
+    return QUANT_GEMM_LIST(
+        a,
+        b,
+        a_scale,
+        b_scale,
+        bias=bias,
+        b_zero=b_zero,
+        block_size=block_size,
+        n=n,
+        out_dtype=out_dtype,
+        split_k=split_k,
+        batch_invariant=batch_invariant,
+        a_format=a_format,
+        b_format=b_format,
+    )
 
 
 def quantize(

@@ -4,6 +4,7 @@ add_library(
   instruction_set.cpp
   plan.cpp
   quantize.cpp
+  schedule.cpp
   tiles.cpp
   simd/avx2.cpp
   simd/avx512.cpp

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 
+#include "core/grouped.h"
 #include "core/problem.h"
 #include "core/quantize.h"
 
@@ -19,10 +21,12 @@ struct ThreadPool {
 };
 
 void quant_gemm(const GemmProblem& problem, const ThreadPool& pool);
+void quant_gemm(const GroupedProblem& grouped, const ThreadPool& pool);
+void quant_gemm(std::span<const GemmProblem> problems, const ThreadPool& pool);  // at least one
 void quantize(const QuantizeProblem& problem, const ThreadPool& pool);
 
 // The name of the microkernels in use. If TORCH_CK_CPU asks for some that cannot run, this is
-// "none: " and the message that the two functions above throw.
+// "none: " and the message that the functions above throw.
 const char* instruction_set() noexcept;
 
 }  // namespace torch_ck::cpu

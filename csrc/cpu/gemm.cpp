@@ -1,12 +1,11 @@
 // The GEMM's loop nest. From the outside in: a worker's passes over the output, slices of K, spans
 // of packed activations, panels of columns, and steps of K.
+#include "cpu/gemm.h"
+
 #include <algorithm>
-#include <memory>
 
 #include "core/split_k.h"
-#include "cpu/cpu.h"
 #include "cpu/kernels.h"
-#include "cpu/plan.h"
 #include "cpu/tiles.h"
 
 namespace torch_ck::cpu {
@@ -219,31 +218,17 @@ class Worker {
 
 }  // namespace
 
-void quant_gemm(const GemmProblem& problem, const ThreadPool& pool) {
-  const InstructionSet& set = chosen_kernels();
-  const Plan plan = plan_gemm(problem, set, pool);
+int64_t scratch_bytes(const GemmProblem& problem, const Plan& plan) {
+  return Scratch(problem, plan, nullptr).bytes;
+}
 
-  // All memory is taken here, where a failure can still be thrown.
-  struct alignas(kCacheLine) Line {
-    std::array<uint8_t, kCacheLine> bytes;
-  };
-  const int64_t share = Scratch(problem, plan, nullptr).bytes;
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): a vector would clear it.
-  const auto lines = std::make_unique_for_overwrite<Line[]>(share / kCacheLine * plan.workers);
-  auto* const memory = reinterpret_cast<uint8_t*>(lines.get());
-
+void run_shares(const GemmProblem& problem, const Plan& plan, int64_t begin, int64_t end,
+                uint8_t* scratch) {
   const int64_t cells = plan.cells_down * plan.cells_across;
   const auto first_cell = [&](int64_t worker) {
     return cells / plan.workers * worker + std::min(worker, cells % plan.workers);
   };
-  const auto work = [&](int64_t begin, int64_t end) {
-    Worker(problem, set, plan, memory + begin * share).run(first_cell(begin), first_cell(end));
-  };
-  if (plan.workers == 1) {
-    work(0, 1);
-  } else {
-    pool.parallel_for(plan.workers, work);
-  }
+  Worker(problem, chosen_kernels(), plan, scratch).run(first_cell(begin), first_cell(end));
 }
 
 }  // namespace torch_ck::cpu

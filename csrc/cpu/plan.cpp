@@ -107,8 +107,7 @@ void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
       std::max(plan.panel_columns, permutation.is_identity() ? 1 : permutation.run());
   plan.cells_across = ceil_div(problem.n, plan.cell_columns);
 
-  const double work = static_cast<double>(problem.m) * problem.n * std::max(problem.k, 1);
-  const auto wanted = static_cast<int64_t>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  const int64_t wanted = useful_threads(multiplications(problem), threads);
   const int64_t bands =
       std::max<int64_t>(ceil_div(problem.m, kMostRows), ceil_div(wanted, plan.cells_across));
   const auto rows = round_up<int64_t>(ceil_div<int64_t>(problem.m, bands), plan.kernels->rows);
@@ -124,13 +123,21 @@ void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
 
 }  // namespace
 
+double multiplications(const GemmProblem& problem) {
+  return static_cast<double>(problem.m) * problem.n * std::max(problem.k, 1);
+}
+
+int useful_threads(double work, int threads) {
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::max(threads, 1)));
+}
+
 Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool) {
   Plan plan;
   const int finest = std::min(problem.a_scale.k_shift, problem.b_scale.k_shift);
   plan.group = static_cast<int>(std::min<int64_t>(int64_t{1} << finest, kBlockK));
   plan.slices = std::max(problem.split_k, 1 + problem.k / kLongestSlice);
   choose_kernels(problem, set, pool, plan);
-  cut_output(problem, std::max(pool.threads, 1), plan);
+  cut_output(problem, pool.threads, plan);
 
   const int stream_step = problem.b.preshuffled ? kStreamStep : kPlainStreamStep;
   plan.step = plan.stream ? stream_step : plan.kernels->panel_depth;

@@ -29,6 +29,11 @@ struct Plan {
   int step = 0;           // the most that one call of a microkernel takes
 };
 
+double multiplications(const GemmProblem& problem);
+
+// How many of the threads are worth waking for that many multiplications.
+int useful_threads(double work, int threads);
+
 Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool);
 
 }  // namespace torch_ck::cpu

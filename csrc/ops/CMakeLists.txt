@@ -7,7 +7,17 @@ target_link_directories(ck_torch INTERFACE ${TORCH_ROOT}/lib)
 target_link_libraries(ck_torch INTERFACE -Wl,--push-state,--no-as-needed torch torch_cpu
                                          -Wl,--pop-state)
 
-add_library(ck_ops STATIC operands.cpp overlap.cpp quant_gemm.cpp quantize.cpp scales.cpp tensor.cpp)
+add_library(
+  ck_ops STATIC
+  gemm_call.cpp
+  grouped_quant_gemm.cpp
+  operands.cpp
+  overlap.cpp
+  quant_gemm.cpp
+  quant_gemm_list.cpp
+  quantize.cpp
+  scales.cpp
+  tensor.cpp)
 target_link_libraries(ck_ops PUBLIC ck_torch)
 
 function(add_backend name)

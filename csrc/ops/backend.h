@@ -1,6 +1,9 @@
 // What the ops ask of a backend. Each library links exactly one definition.
 #pragma once
 
+#include <span>
+
+#include "core/grouped.h"
 #include "core/problem.h"
 #include "core/quantize.h"
 #include "ops/tensor.h"
@@ -11,6 +14,9 @@ namespace torch_ck::ops::backend {
 void require_device(Place place);
 
 void run(const GemmProblem& problem, Place place);
+void run(const GroupedProblem& problem, Place place);
+// At least one problem. They share the formats of a, b and the output, and batch_invariant.
+void run(std::span<const GemmProblem> problems, Place place);
 void run(const QuantizeProblem& problem, Place place);
 
 }  // namespace torch_ck::ops::backend

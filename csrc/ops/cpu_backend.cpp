@@ -28,6 +28,14 @@ void require_device(Place place) {
 
 void run(const GemmProblem& problem, Place /*place*/) { cpu::quant_gemm(problem, thread_pool()); }
 
+void run(const GroupedProblem& problem, Place /*place*/) {
+  cpu::quant_gemm(problem, thread_pool());
+}
+
+void run(std::span<const GemmProblem> problems, Place /*place*/) {
+  cpu::quant_gemm(problems, thread_pool());
+}
+
 void run(const QuantizeProblem& problem, Place /*place*/) { cpu::quantize(problem, thread_pool()); }
 
 }  // namespace torch_ck::ops::backend

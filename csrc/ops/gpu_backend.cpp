@@ -74,6 +74,14 @@ void run(const GemmProblem& problem, Place place) {
   tile::quant_gemm(problem, device, workspace.data(), current_stream(place));
 }
 
+void run(const GroupedProblem& /*problem*/, Place place) {
+  refuse("grouped_quant_gemm has no kernel for ", place, " yet");
+}
+
+void run(std::span<const GemmProblem> problems, Place place) {
+  for (const GemmProblem& problem : problems) run(problem, place);
+}
+
 void run(const QuantizeProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
   const DeviceInfo& device = tile::device_info(place.index);

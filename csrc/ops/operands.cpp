@@ -103,21 +103,25 @@ Operand plain_rows(const View& operand, Format format, Copies& copies) {
                        matrix.rows == 1 ? round_up<int64_t>(stride, kChunkBytes) : stride);
 }
 
+// Slices of a preshuffled weight along N or K keep their tiles whole.
+bool is_read_in_place(const View& b) {
+  if (b.rank() == 2) return has_dense_rows(b);
+  const int chunk_axis = b.rank() - 3;
+  return merged_stride(b.sizes.first(chunk_axis), b.strides.first(chunk_axis), 0) &&
+         merged_stride(b.sizes.subspan(chunk_axis), b.strides.subspan(chunk_axis), 1) == 1;
+}
+
 Operand weight_operand(const View& b, Format format, Copies& copies) {
   if (b.rank() == 2) return plain_rows(b, format, copies);
+  const View tiles = is_read_in_place(b) ? b : copies.dense(b);
   const int chunk_axis = b.rank() - 3;
   RowPermutation permutation;
   if (b.rank() == 6) permutation = {log2_of(b.sizes[1]), log2_of(b.sizes[2])};
-  Operand operand =
-      preshuffled_operand(b.data, format, b.sizes[0] * run_of(b), b.sizes[chunk_axis], permutation);
-  // Slices along N or K keep their tiles whole, and are read in place.
-  const auto tile_stride =
-      merged_stride(b.sizes.first(chunk_axis), b.strides.first(chunk_axis), operand.tile_stride);
-  if (tile_stride &&
-      merged_stride(b.sizes.subspan(chunk_axis), b.strides.subspan(chunk_axis), 1) == 1) {
-    operand.tile_stride = *tile_stride;
-  } else {
-    operand.data = static_cast<const uint8_t*>(copies.dense(b).data);
+  Operand operand = preshuffled_operand(tiles.data, format, b.sizes[0] * run_of(b),
+                                        b.sizes[chunk_axis], permutation);
+  if (const auto stride = merged_stride(tiles.sizes.first(chunk_axis),
+                                        tiles.strides.first(chunk_axis), operand.tile_stride)) {
+    operand.tile_stride = *stride;
   }
   return operand;
 }

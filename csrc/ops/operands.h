@@ -22,7 +22,8 @@ int weight_rows(const View& b, Format format, int k, std::optional<int64_t> n);
 
 Operand plain_rows(const View& operand, Format format, Copies& copies);
 
-// For a weight that weight_rows() has accepted.
+// Both are for a weight that weight_rows() has accepted.
+bool is_read_in_place(const View& b);
 Operand weight_operand(const View& b, Format format, Copies& copies);
 
 }  // namespace torch_ck::ops

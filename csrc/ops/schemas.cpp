@@ -13,6 +13,16 @@ STABLE_TORCH_LIBRARY(ck, library) {
       "int? n=None, int? split_k=None, bool batch_invariant=False, str? a_format=None, "
       "str? b_format=None) -> ()");
   library.def(
+      "grouped_quant_gemm(Tensor a, Tensor b, Tensor offsets, Tensor? a_scale=None, "
+      "Tensor? b_scale=None, *, Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, "
+      "int? n=None, ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
+      "str? a_format=None, str? b_format=None) -> Tensor");
+  library.def(
+      "quant_gemm_list(Tensor[] a, Tensor[] b, Tensor[]? a_scale=None, Tensor[]? b_scale=None, *, "
+      "Tensor[]? bias=None, Tensor[]? b_zero=None, int[]? block_size=None, int[]? n=None, "
+      "ScalarType? out_dtype=None, int[]? split_k=None, bool batch_invariant=False, "
+      "str? a_format=None, str? b_format=None) -> Tensor[]");
+  library.def(
       "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "
       "str scale_dtype=\"float32\", Tensor? scale=None) -> (Tensor, Tensor)");
 }

@@ -151,6 +151,8 @@ std::optional<int64_t> merged_stride(Dims sizes, Dims strides, int64_t if_single
   return stride.value_or(if_single);
 }
 
+bool has_dense_rows(const View& view) { return view.strides.back() == 1 || view.sizes.back() == 1; }
+
 void copy_bits(const View& target, const View& source) {
   if (target.numel() == 0) return;
   TORCH_ERROR_CODE_CHECK(
@@ -193,8 +195,7 @@ Matrix Copies::matrix(const View& view, int row_axes, std::initializer_list<int>
 }
 
 Matrix Copies::rows(const View& view) {
-  const bool unit_stride = view.strides.back() == 1 || view.sizes.back() == 1;
-  return matrix(unit_stride ? view : dense(view), view.rank() - 1);
+  return matrix(has_dense_rows(view) ? view : dense(view), view.rank() - 1);
 }
 
 }  // namespace torch_ck::ops

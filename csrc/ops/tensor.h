@@ -60,6 +60,16 @@ template <typename... Parts>
   throw std::runtime_error(("torch_ck: " + ... + text(parts)));
 }
 
+// Returns what `check` returns, and appends `where` to a refusal.
+template <typename Check, typename... Parts>
+auto in_context(Check check, const Parts&... where) {
+  try {
+    return check();
+  } catch (const std::runtime_error& refusal) {
+    throw std::runtime_error(refusal.what() + (std::string(" (") + ... + text(where)) + ")");
+  }
+}
+
 // Takes PyTorch's name without "torch.".
 std::optional<Dtype> dtype_named(const std::string& name);
 
@@ -99,6 +109,9 @@ Tensor empty(Dims sizes, Dtype dtype, Place place);
 
 // The stride of adjacent axes taken as one, if there is one; `if_single` for one element.
 std::optional<int64_t> merged_stride(Dims sizes, Dims strides, int64_t if_single);
+
+// Whether the last axis has stride 1, or needs none.
+bool has_dense_rows(const View& view);
 
 // Both move bits and convert nothing, so they serve dtypes that PyTorch has no kernels for.
 void copy_bits(const View& target, const View& source);
