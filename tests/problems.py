@@ -22,6 +22,8 @@ FP8_DEVIATION = 32.0
 
 quant_gemm = torch.ops.ck.quant_gemm
 quant_gemm_out = torch.ops.ck.quant_gemm_out
+grouped_quant_gemm = torch.ops.ck.grouped_quant_gemm
+quant_gemm_list = torch.ops.ck.quant_gemm_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,19 +92,19 @@ def every(base, **choices):
 class Problem:
     """Plain tensors, which a test may edit in place or replace with other views of them."""
 
-    def __init__(self, case, device):
+    def __init__(self, case, device, stack=()):
         self.case = case
         self.device = device
         self.generator = torch.Generator(device).manual_seed(case.seed)
         # Integer products stay within 32.
         a_limit = 2 if case.zero_points else 4
         self.a, self.a_scale = self.operand(case.m, case.a, case.a_block, case.a_scale, a_limit)
-        self.b, self.b_scale = self.operand(case.n, case.b, case.b_block, case.b_scale, 8)
+        self.b, self.b_scale = self.operand(case.n, case.b, case.b_block, case.b_scale, 8, stack)
         self.b_zero = self.bias = None
         if case.zero_points:
             self.b_zero = self.integers(0, 15, self.b_scale.shape).to(torch.uint8)
         if case.bias:
-            self.bias = encode(self.values((case.n,), case.k**0.5, 64), case.bias)
+            self.bias = encode(self.values((*stack, case.n), case.k**0.5, 64), case.bias)
 
     def integers(self, low, high, shape):
         return torch.randint(low, high + 1, shape, generator=self.generator, device=self.device)
@@ -118,13 +120,13 @@ class Problem:
             return torch.where(self.uniform(shape) < 0.01, values * 4, values / 8)
         return values.abs() if self.case.data == "positive" else values
 
-    def operand(self, rows, name, block, scale_name, integer_limit):
-        shape = (rows, self.case.k)
+    def operand(self, rows, name, block, scale_name, integer_limit, stack=()):
+        shape = (*stack, rows, self.case.k)
         deviation = DEVIATIONS.get(name, FP8_DEVIATION) if block else 2.0
         data = encode(self.values(shape, deviation, integer_limit), name)
         if block is None:
             return data, None
-        grid = reference.grid_shape(shape, block)
+        grid = (*stack, *reference.grid_shape(shape[-2:], block))
         if self.case.data == "integer":
             scale = (2 ** self.integers(0, 2, grid)) / 2
         else:
@@ -156,7 +158,7 @@ class Problem:
         if case.layout != "plain":
             sizes = () if case.layout == "preshuffled" else case.layout
             call["b"] = reference.preshuffle(self.b, *sizes)
-            if call["b"].shape[:-3].numel() * 16 != case.n:
+            if call["b"].shape[self.b.dim() - 2 : -3].numel() * 16 != case.n:
                 call["n"] = case.n
         if not (case.shape_tells(case.a_block) and case.shape_tells(case.b_block)):
             call["block_size"] = case.b_block or case.a_block
@@ -183,6 +185,102 @@ class Problem:
 
     def check(self, **changes):
         self.verify(self.run(**changes))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedCase(Case):
+    """`counts` are the rows of each expert, and `m` more rows follow that belong to none."""
+
+    m: int = 0
+    counts: tuple[int, ...] = (3, 0, 70, 1, 17)
+
+    def build(self, device):
+        return GroupedProblem(self, device)
+
+
+def grouped(case, counts=GroupedCase.counts, spare_rows=0):
+    """The case with a weight of its own for each of these runs of rows."""
+    return GroupedCase(**vars(case) | {"counts": tuple(counts), "m": spare_rows})
+
+
+def skewed(experts, average):
+    """Counts that fall off as in Zipf's law, in a fixed random order. A fifth or more are 0."""
+    generator = torch.Generator().manual_seed(experts + average)
+    shares = 1 / (1.0 + torch.randperm(experts, generator=generator))
+    shares[shares < 1.25 / experts] = 0
+    chosen = shares.multinomial(experts * average, replacement=True, generator=generator)
+    return tuple(chosen.bincount(minlength=experts).tolist())
+
+
+class GroupedProblem(Problem):
+    def __init__(self, case, device):
+        super().__init__(case.but(m=sum(case.counts) + case.m), device, (len(case.counts),))
+        self.offsets = torch.empty(len(case.counts), dtype=torch.int32, device=device)
+        self.route(case.counts)
+
+    def route(self, counts):
+        """Deals the same rows out anew, in place."""
+        self.ends = list(itertools.accumulate(counts))
+        self.offsets.copy_(torch.tensor(self.ends))
+
+    def arguments(self, **changes):
+        return super().arguments(offsets=self.offsets) | changes
+
+    def run(self, **changes):
+        return grouped_quant_gemm(**self.arguments(**changes), out_dtype=DTYPES[self.case.out])
+
+    def experts(self):
+        """The rows and the float64 operands of each expert that has rows."""
+        a, b, bias = self.dequantized()
+        for expert, (begin, end) in enumerate(itertools.pairwise([0, *self.ends])):
+            if end > begin:
+                rows = slice(begin, end)
+                yield rows, (a[rows], b[expert], None if bias is None else bias[expert])
+
+    def expected(self):
+        out = torch.zeros(self.case.m, self.case.n, dtype=torch.float64, device=self.device)
+        for rows, operands in self.experts():
+            out[rows] = reference.product(*operands)
+        return out
+
+    def verify(self, out):
+        exact = self.case.data == "integer"
+        if exact and reference.sums_exactly(out.device):
+            super().verify(out)
+            return
+        assert (out.shape, out.dtype) == ((self.case.m, self.case.n), DTYPES[self.case.out])
+        assert_close = reference.assert_nearly_exact if exact else reference.assert_within_bound
+        for rows, operands in self.experts():
+            assert_close(out[rows], *operands)
+        assert (out[max(self.ends, default=0) :] == 0).all()
+
+
+def list_arguments(problems):
+    """One call of quant_gemm_list for problems that differ only in what its lists hold."""
+    calls = [problem.arguments(n=problem.case.n) for problem in problems]
+    lists = ("a", "b", "a_scale", "b_scale", "bias", "b_zero", "n", "split_k")
+    call = {name: value for each in calls for name, value in each.items()}
+    call |= {name: [each[name] for each in calls] for name in lists if call[name] is not None}
+    return call | {"out_dtype": DTYPES[problems[0].case.out]}
+
+
+def verify_list(problems, outs):
+    for index, (problem, out) in enumerate(zip(problems, outs, strict=True)):
+        try:
+            problem.verify(out)
+        except AssertionError as error:
+            raise AssertionError(f"problem {index}, {problem.case}: {error}") from None
+
+
+def check_list(cases, device):
+    problems = [case.but(seed=seed).build(device) for seed, case in enumerate(cases)]
+    verify_list(problems, quant_gemm_list(**list_arguments(problems)))
+
+
+def dirty_the_allocator(device):
+    """Leaves NaN in the memory that the next results and workspaces will get."""
+    recycled = [poisoned((2**i,), torch.float32, device) for i in range(7, 20) for _ in range(4)]
+    del recycled
 
 
 def poisoned(shape, dtype, device):

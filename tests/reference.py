@@ -89,10 +89,10 @@ def grid_shape(shape, block):
 
 
 def spread(grid, shape, block):
-    """Repeats each block's value over the block."""
-    for axis, (size, b) in enumerate(zip(shape, block, strict=True)):
+    """Repeats each block's value over the block, which spans the last axes."""
+    for axis, b in enumerate(block, -len(block)):
         if b != WHOLE:
-            grid = grid.index_select(axis, torch.arange(size, device=grid.device) // b)
+            grid = grid.index_select(axis, torch.arange(shape[axis], device=grid.device) // b)
     return grid
 
 
@@ -112,13 +112,13 @@ def quantize(x, name, block, scale_name="fp32"):
 def preshuffle(b, repeats=None, waves=None):
     """T(16,16), after permuteN if its two sizes are given. Rows of padding are mostly NaN."""
     run = 16 * repeats * waves if repeats else 16
-    rows = F.pad(bits(b), (0, -b.shape[1] % 16))
-    rows = F.pad(rows, (0, 0, 0, -b.shape[0] % run), value=0xFF)
-    runs, chunks = rows.shape[0] // run, rows.shape[1] // 16
+    rows = F.pad(bits(b), (0, -b.shape[-1] % 16))
+    rows = F.pad(rows, (0, 0, 0, -b.shape[-2] % run), value=0xFF)
+    runs, chunks = (*b.shape[:-2], rows.shape[-2] // run), rows.shape[-1] // 16
     if repeats:
-        tiles = rows.view(runs, waves, 16, repeats, chunks, 16).permute(0, 3, 1, 4, 2, 5)
+        tiles = torch.einsum("...wlrcb->...rwclb", rows.view(*runs, waves, 16, repeats, chunks, 16))
     else:
-        tiles = rows.view(runs, 16, chunks, 16).permute(0, 2, 1, 3)
+        tiles = torch.einsum("...lcb->...clb", rows.view(*runs, 16, chunks, 16))
     return tiles.contiguous().view(b.dtype)
 
 

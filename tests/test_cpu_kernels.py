@@ -7,7 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from problems import FAMILIES, GROUP, LAYOUTS, ROW, Case, check_all, every, poisoned, quant_gemm
+from problems import (
+    FAMILIES,
+    GROUP,
+    LAYOUTS,
+    ROW,
+    Case,
+    check_all,
+    every,
+    grouped,
+    poisoned,
+    quant_gemm,
+    skewed,
+)
 from reference import DTYPES, bits
 
 import torch_ck
@@ -42,7 +54,8 @@ def test_several_passes_spans_and_steps(family, set_threads):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bits_do_not_depend_on_the_thread_count(family, set_threads):
     base = FAMILIES[family].but(n=272, k=1184, data="gaussian", layout="preshuffled")
-    for case in every(base, m=[1, 4, 45], split_k=[None, 3]):
+    experts = grouped(base.but(n=144, k=416), skewed(12, 9), 5)
+    for case in (*every(base, m=[1, 4, 45], split_k=[None, 3]), experts):
         problem = case.build(CPU)
         set_threads(1)
         alone = problem.run()

@@ -16,6 +16,8 @@ from problems import (
     Case,
     check_all,
     every,
+    grouped,
+    grouped_quant_gemm,
     ones,
     padded_rows,
     quant_gemm,
@@ -111,6 +113,15 @@ def test_weights_are_read_in_place(cuda, family, layout):
         problem.b = padded_rows(problem.b, 2304)
         call = problem.arguments()
         assert extra_memory(lambda call=call: quant_gemm(**call)) < problem.b.numel() // 4
+
+
+@pytest.mark.parametrize("family", ["fp8-block", "w4-zeros"])
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_every_other_expert_of_a_stack_is_read_in_place(cuda, family, layout):
+    case = FAMILIES[family].but(n=1024, k=1024, layout=layout, split_k=1)
+    call = grouped(case, (5, 0) * 4).build(cuda).arguments()
+    call |= {k: call[k][::2] for k in ("b", "b_scale", "b_zero", "offsets") if call[k] is not None}
+    assert extra_memory(lambda: grouped_quant_gemm(**call)) < call["b"].numel() // 4
 
 
 def test_many_slices_of_a_large_output(cuda):

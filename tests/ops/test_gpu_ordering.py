@@ -1,5 +1,6 @@
 """Streams, graphs, and kernels that start before the one ahead of them has finished."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,21 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from problems import BLOCK, FAMILIES, GROUP, Case, ones, quant_gemm, quant_gemm_out
+from problems import (
+    BLOCK,
+    FAMILIES,
+    GROUP,
+    Case,
+    grouped,
+    grouped_quant_gemm,
+    list_arguments,
+    ones,
+    quant_gemm,
+    quant_gemm_list,
+    quant_gemm_out,
+    skewed,
+    verify_list,
+)
 from reference import assert_exact, assert_same_bits, bits, decode, encode, spread
 
 import torch_ck
@@ -38,6 +53,13 @@ def capture_first_calls():
     for family in ("fp8-block", "fp8-row", "w4-int4"):
         for m, split_k in ((4, 8), (4, None), (64, None), (300, 20), (1000, None)):
             problem = FAMILIES[family].but(m=m, n=384, k=7168, split_k=split_k).build("cuda")
+            graph, out = captured(problem.run)
+            graph.replay()
+            problem.verify(out)
+        for average, split_k in ((4, None), (4, 3), (200, None)):
+            problem = grouped(FAMILIES[family].but(split_k=split_k), skewed(8, average)).build(
+                "cuda"
+            )
             graph, out = captured(problem.run)
             graph.replay()
             problem.verify(out)
@@ -73,9 +95,40 @@ def test_replay_with_new_activations_and_recapture(cuda, m, split_k):
     assert torch.cuda.memory_allocated() <= held
 
 
-@pytest.mark.parametrize("m", [4, 300])
-def test_runs_on_the_current_stream_without_waiting(cuda, m):
-    problem = Case(m=m, n=384, k=7168, split_k=8).build(cuda)
+@pytest.mark.parametrize("split_k", [None, 3])
+@pytest.mark.parametrize("average", [2, 30, 200])
+@pytest.mark.parametrize("family", ["fp8-block", "w4-int4"])
+def test_replay_with_new_routing(cuda, family, average, split_k):
+    case = FAMILIES[family].but(n=400, bias="fp32", split_k=split_k)
+    problem = grouped(case, (average,) * 12).build(cuda)
+    graph, out = captured(problem.run)
+    all_to_one, one_row_each = (0,) * 11 + (12 * average,), (1,) * 12
+    for counts in (skewed(12, average), (0,) * 12, all_to_one, one_row_each, (average,) * 12):
+        problem.route(counts)
+        graph.replay()
+        problem.verify(out)
+
+
+@pytest.mark.parametrize("count", [3, 100])
+def test_replay_of_a_list(cuda, count):
+    cases = [Case(m=1 + 5 * i, split_k=1 + i % 3, seed=i) for i in range(count)]
+    problems = [case.build(cuda) for case in cases]
+    graph, outs = captured(lambda: quant_gemm_list(**list_arguments(problems)))
+    # Whatever described the problems on the host has been reused by now.
+    quant_gemm_list(**list_arguments(problems[::-1]))
+    for problem in problems:
+        problem.a_scale *= 2
+    graph.replay()
+    verify_list(problems, outs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case(m=4, split_k=8), Case(m=300, split_k=8), grouped(Case()), grouped(Case(split_k=8))],
+    ids=str,
+)
+def test_runs_on_the_current_stream_without_waiting(cuda, case):
+    problem = case.but(n=384, k=7168).build(cuda)
     late = torch.zeros_like(problem.a)
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         stream.wait_stream(torch.cuda.default_stream())
@@ -167,6 +220,34 @@ def test_input_written_by_the_kernel_before(cuda, family, name, m):
 
         for out in results_back_to_back(target.zero_, steps):
             assert_same_bits(out, expected)
+
+
+@pytest.mark.parametrize("average", [2, 200])
+@pytest.mark.parametrize("name", ["offsets", "a", "b", "a_scale", "b_scale"])
+@pytest.mark.parametrize("family", ["fp8-block", "w4a8"])
+def test_grouped_input_written_by_the_kernel_before(cuda, family, name, average):
+    case = FAMILIES[family].but(n=1024, k=1024, layout="preshuffled")
+    call = grouped(case, (average,) * 8).build(cuda).arguments()
+    target = bits(call[name])
+    if name == "offsets":
+        # Under the smallest subnormal scale, the bits of a float32 result count the ones summed.
+        b = (torch.arange(8192, device=cuda) < target[:, None]).to(torch.int8)
+        a, tiny = torch.ones_like(b[:1]), torch.full((1,), 2.0**-149, device=cuda)
+        out = target.view(torch.float32)[None]
+        writer = functools.partial(quant_gemm_out, out, a, b, None, tiny)
+    else:
+        writer = slow_writer(call[name])
+    writer()
+    torch.cuda.synchronize()
+    expected = grouped_quant_gemm(**call)
+    assert expected.isfinite().all() and expected.any()
+
+    def steps():
+        writer()
+        return grouped_quant_gemm(**call)
+
+    for out in results_back_to_back(target.zero_, steps):
+        assert_same_bits(out, expected)
 
 
 @pytest.mark.parametrize("m", ROWS)

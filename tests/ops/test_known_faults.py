@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import LAYOUTS, Case, ones, padded_rows, poisoned, quant_gemm
+from problems import LAYOUTS, Case, dirty_the_allocator, ones, padded_rows, quant_gemm
 from reference import bits, preshuffle
 
 import torch_ck
@@ -35,8 +35,7 @@ def test_slices_of_unequal_length(gemm, m):
 
 @pytest.mark.parametrize("split_k", [16, 32])
 def test_recycled_memory_full_of_nan(gemm, device, split_k):
-    recycled = [poisoned((2**i,), torch.float32, device) for i in range(7, 20) for _ in range(4)]
-    del recycled
+    dirty_the_allocator(device)
     assert (gemm(1, 128, 4096, split_k=split_k) == 4096).all()
 
 

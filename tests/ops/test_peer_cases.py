@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from problems import GROUP, ROW, TENSOR, Case, check_all
+from problems import BLOCK, GROUP, ROW, TENSOR, Case, check_all, check_list, grouped
 
 LISTS = [
     "ck_all_modes_gfx1250",
@@ -66,20 +66,36 @@ def variants(entry):
         )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LISTS)
-def test_peer_list(device, shared_data, name):
+def read_list(shared_data, name, device):
+    """The variants of a list, and those of its shapes that the device gets through."""
     lists = json.loads((shared_data / "peer_cases.json").read_text())["lists"]
     entry = next(entry for entry in lists if entry["name"] == name)
     rows = [dict(zip(entry["columns"], row, strict=True)) for row in entry["cases"]]
     rows = [row for row in rows if (row["M"] + 128) * row["N"] * row["K"] <= WORK_LIMITS[device]]
     if not rows:
         pytest.skip("every case is too large for this device")
-    kinds = list(variants(entry))
+    return list(variants(entry)), rows
+
+
+def with_shape(kind, row):
+    return kind.but(m=row["M"], n=row["N"], k=row["K"], split_k=row.get("k_batch"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LISTS)
+def test_peer_list(device, shared_data, name):
+    kinds, rows = read_list(shared_data, name, device)
     # Every shape runs, and every variant, though not every pair of them.
     count = max(len(rows), len(kinds))
     pairs = itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(rows)), count)
-    check_all(
-        (kind.but(m=r["M"], n=r["N"], k=r["K"], split_k=r.get("k_batch")) for kind, r in pairs),
-        device,
-    )
+    check_all(itertools.starmap(with_shape, pairs), device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in LISTS if "grouped" in name])
+def test_peer_groups_in_one_call(device, shared_data, name):
+    kinds, rows = read_list(shared_data, name, device)
+    kinds.append(kinds[0].but(b_block=BLOCK, layout="preshuffled"))
+    for kind in kinds:
+        check_list([with_shape(kind, row) for row in rows], device)
+        grouped(with_shape(kind, rows[0]), [row["M"] for row in rows]).check(device)

@@ -1,6 +1,7 @@
 """The ops as citizens of PyTorch: autograd, threads, fake tensors, compile and export."""
 
 import contextlib
+import functools
 import io
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import reference
 import torch
-from problems import BLOCK, FAMILIES, GROUP, ROW, TENSOR, Case, quant_gemm, quant_gemm_out
+from problems import (
+    BLOCK,
+    FAMILIES,
+    GROUP,
+    ROW,
+    TENSOR,
+    Case,
+    grouped,
+    grouped_quant_gemm,
+    list_arguments,
+    quant_gemm,
+    quant_gemm_list,
+    quant_gemm_out,
+)
 from reference import assert_same_bits, decode, spread
+from torch.utils._pytree import tree_leaves
 
 import torch_ck
 
@@ -25,6 +40,14 @@ def test_results_carry_no_graph(device):
         results = [problem.run(), out, *torch_ck.quantize(problem.a)]
     assert not any(result.requires_grad for result in results)
     problem.verify(results[0])
+
+
+def test_grouped_and_list_results_carry_no_graph(device):
+    dense, experts = FAMILIES["w8-fp8"].build(device), grouped(FAMILIES["w8-fp8"]).build(device)
+    for tensor in (dense.a, dense.b_scale, experts.a, experts.b_scale):
+        tensor.requires_grad_()
+    assert not experts.run().requires_grad
+    assert not quant_gemm_list(**list_arguments([dense]))[0].requires_grad
 
 
 def test_out_bumps_the_version_counter(device):
@@ -49,6 +72,7 @@ def test_threads_each_with_its_own_stream(device):
         Case(m=m, n=384, k=7168, split_k=split_k, seed=m).build(device)
         for m, split_k in ((4, 8), (5, 8), (16, None), (70, 13))
     ]
+    problems += [grouped(Case(k=1024, split_k=split_k)).build(device) for split_k in (None, 4)]
 
     def repeat(problem):
         stream = torch.cuda.Stream() if device == "cuda" else None
@@ -74,7 +98,8 @@ def test_as_the_first_call_of_a_thread(device, m):
 def opcheck(op, arguments):
     # PyTorch's schema check cannot compare FP8 tensors on the CPU.
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    values = [value[0] if isinstance(value, list) else value for value in arguments.values()]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if not any(t.is_floating_point() and t.element_size() == 1 for t in tensors):
         checks.append("test_schema")
     results = torch.library.opcheck(op.default, (), arguments, test_utils=checks)
@@ -95,6 +120,9 @@ def test_opcheck_gemm(device, case):
     arguments = case.build(device).arguments()
     opcheck(quant_gemm, arguments)
     opcheck(quant_gemm_out, {"out": torch.zeros(case.m, case.n, device=device)} | arguments)
+    opcheck(grouped_quant_gemm, grouped(case).build(device).arguments())
+    problems = [each.build(device) for each in (case, case.but(m=2, n=32, k=256))]
+    opcheck(quant_gemm_list, list_arguments(problems))
 
 
 @pytest.mark.slow
@@ -113,6 +141,13 @@ def test_opcheck_quantize(device, dtype, block, scale_dtype):
     opcheck(torch.ops.ck.quantize, arguments)
 
 
+def activations(m):
+    """A layer's input, and its values once quantized."""
+    x = torch.randn(m, 256, generator=torch.Generator().manual_seed(m)).bfloat16()
+    q, scale = reference.quantize(x, "e4m3", GROUP)
+    return x, decode(q, "e4m3") * spread(scale, x.shape, GROUP)
+
+
 class Layer(torch.nn.Module):
     def __init__(self, device, use_out):
         super().__init__()
@@ -128,17 +163,48 @@ class Layer(torch.nn.Module):
         return torch_ck.quant_gemm(q, self.weight, scale, self.scale, n=200, out=out)
 
     def check(self, function, m):
-        x = torch.randn(m, 256, generator=torch.Generator().manual_seed(m)).bfloat16()
-        q, scale = reference.quantize(x, "e4m3", GROUP)
-        a = decode(q, "e4m3") * spread(scale, x.shape, GROUP)
+        x, a = activations(m)
         reference.assert_within_bound(function(x.to(self.scale.device)).cpu(), a, self.values)
 
 
+class Experts(torch.nn.Module):
+    """Two experts, through both ops. The first expert of the grouped op has the first row."""
+
+    def __init__(self, device):
+        super().__init__()
+        case = Case(n=200, k=256, layout="preshuffled", data="gaussian")
+        problem = grouped(case, (1, 1)).build(device)
+        self.register_buffer("weight", problem.arguments()["b"])
+        self.register_buffer("scale", problem.b_scale)
+        self.values = problem.dequantized()[1].cpu()
+
+    def forward(self, x):
+        q, scale = torch_ck.quantize(x)
+        offsets = 1 + (x.shape[0] - 1) * torch.arange(2, dtype=torch.int32, device=x.device)
+        routed = torch_ck.grouped_quant_gemm(q, self.weight, offsets, scale, self.scale, n=200)
+        weights, scales = self.weight.unbind(), self.scale.unbind()
+        return routed, torch_ck.quant_gemm_list([q, q], weights, [scale] * 2, scales, n=[200] * 2)
+
+    def check(self, function, m):
+        x, a = activations(m)
+        routed, listed = function(x.to(self.scale.device))
+        for rows, out, b in zip((slice(1), slice(1, m)), listed, self.values, strict=True):
+            reference.assert_within_bound(routed[rows].cpu(), a[rows], b)
+            reference.assert_within_bound(out.cpu(), a, b)
+
+
+MODULES = {
+    "dense": functools.partial(Layer, use_out=False),
+    "out": functools.partial(Layer, use_out=True),
+    "experts": Experts,
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("use_out", [False, True])
-def test_compile_makes_one_graph_for_every_m(device, use_out):
+@pytest.mark.parametrize("module", MODULES)
+def test_compile_makes_one_graph_for_every_m(device, module):
     torch.compiler.reset()
-    layer = Layer(device, use_out)
+    layer = MODULES[module](device)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     layer.check(compiled, 2)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -147,9 +213,9 @@ def test_compile_makes_one_graph_for_every_m(device, use_out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use_out", [False, True])
-def test_export_with_dynamic_m(device, use_out):
-    layer = Layer(device, use_out)
+@pytest.mark.parametrize("module", MODULES)
+def test_export_with_dynamic_m(device, module):
+    layer = MODULES[module](device)
     example = torch.zeros(4, 256, dtype=torch.bfloat16, device=device)
     program = torch.export.export(layer, (example,), dynamic_shapes=[{0: torch.export.Dim("m")}])
     saved = io.BytesIO()
@@ -158,4 +224,4 @@ def test_export_with_dynamic_m(device, use_out):
     loaded = torch.export.load(saved).module()
     for m in (1, 3, 257):
         layer.check(loaded, m)
-    assert loaded(example[:0]).shape == (0, 200)
+    assert all(out.shape == (0, 200) for out in tree_leaves(loaded(example[:0])))

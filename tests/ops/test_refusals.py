@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import quant_gemm, quant_gemm_out
+from problems import grouped_quant_gemm, quant_gemm, quant_gemm_list, quant_gemm_out
 from torch import bfloat16, float32, float64, int8, int32, uint8
 
 import torch_ck
@@ -127,6 +127,112 @@ def test_gemm_refusal(device, changes, words):
     assert (out == 1).all()
 
 
+def as_list(call, length):
+    shared = ("block_size", "a_format", "b_format")
+    return {k: v if v is None or k in shared else [v] * length for k, v in call.items()}
+
+
+@pytest.mark.parametrize(("changes", "words"), GEMM_REFUSALS.values(), ids=GEMM_REFUSALS)
+def test_list_refuses_what_the_dense_op_does(device, changes, words):
+    call = as_list(made(GEMM | changes, device), 2)
+    assert_refused(lambda: quant_gemm_list(**call), [*words, "problem 0"])
+
+
+@pytest.mark.parametrize("name", ["b", "a_scale", "b_scale", "bias", "b_zero", "n", "split_k"])
+@pytest.mark.parametrize("length", [0, 1, 3])
+def test_lists_of_other_lengths(device, name, length):
+    extras = {"bias": Zeros(256), "b_zero": Zeros(256, 3, dtype=uint8), "n": 256, "split_k": 2}
+    single = made(GEMM | INT4 | extras, device)
+    call = as_list(single, 2) | {name: [single[name]] * length}
+    assert_refused(lambda: quant_gemm_list(**call), [f"{name} has {length} entries", "2"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"a": Zeros(4, 384, dtype=int8)}, ["a has", "int8", "a[0]"]),
+        ({"b_scale": Zeros(256, 3, dtype=uint8)}, ["b has", "format", "b[0]"]),
+        ({"b_scale": Zeros(3, 2)}, ["b_scale", "[3, 2]"]),
+    ],
+)
+def test_list_names_the_problem(device, changes, words):
+    first, second = made(GEMM | INT4, device), made(GEMM | INT4 | changes, device)
+    call = {name: [first[name], second[name]] for name in first}
+    assert_refused(lambda: quant_gemm_list(**call), [*words, "problem 1"])
+
+
+GROUPED = GEMM | {
+    "b": Zeros(5, 256, 384, dtype=E4M3),
+    "b_scale": Zeros(5, 2, 3),
+    "offsets": Zeros(5, dtype=int32),
+}
+GROUPED_INT4 = {"b": Zeros(5, 256, 192, dtype=uint8), "b_scale": Zeros(5, 256, 3)}
+
+GROUPED_REFUSALS = {
+    "a rank 3": ({"a": Zeros(2, 2, 384, dtype=E4M3)}, ["a has", "[2, 2, 384]", "[T, K]"]),
+    "a float32": ({"a": Zeros(4, 384)}, ["a has", "float32"]),
+    "b of one expert": ({"b": GEMM["b"]}, ["b has", "[256, 384]", "[E, N, K]"]),
+    "tiles of one expert": (TILES, ["b has", "[16, 24, 16, 16]", "[E, N, K]"]),
+    "b transposed": ({"b": Zeros(5, 384, 256, dtype=E4M3)}, ["b has", "[384, 256]", "axis E"]),
+    "other tiles": ({"b": Zeros(5, 16, 48, 16, 8, dtype=E4M3)}, ["b has", "torch_ck.layouts"]),
+    "too many experts": (
+        UNSCALED | {"b": Zeros(2**31, 256, 384, dtype=E4M3)},
+        ["E is", "2147483648"],
+    ),
+    "offsets int64": ({"offsets": Zeros(5, dtype=torch.int64)}, ["offsets", "int64", "int32"]),
+    "offsets from zero": ({"offsets": Zeros(6, dtype=int32)}, ["offsets", "[6]", "[5]"]),
+    "offsets scalar": ({"offsets": Zeros(dtype=int32)}, ["offsets", "[]", "[5]"]),
+    "a_scale vector": ({"a_scale": Zeros(4)}, ["a_scale", "[4]", "[4, "]),
+    "a_scale for experts": ({"a_scale": Zeros(5, 1)}, ["a_scale", "[5, 1]", "[4, 1]"]),
+    "a_scale shuffled": ({"a_scale": Zeros(3, 4, 1)}, ["a_scale", "[3, 4, 1]", "shuffled"]),
+    "b_scale single": ({"b_scale": Zeros(1)}, ["b_scale", "[1]", "[5]"]),
+    "b_scale rank 2": ({"b_scale": Zeros(5, 256)}, ["b_scale", "[5, 256]", "[5, blocks"]),
+    "b_scale shuffled": ({"b_scale": Zeros(5, 3, 2, 1)}, ["b_scale", "shuffled"]),
+    "b_scale of 4 experts": ({"b_scale": Zeros(4, 2, 3)}, ["b_scale", "[4, 2, 3]", "[5, "]),
+    "b_scale transposed": ({"b_scale": Zeros(5, 3, 2)}, ["b_scale", "[2, 3]", "block_size"]),
+    "bias shared": ({"bias": Zeros(256)}, ["bias", "[256]", "[5, N]"]),
+    "bias of 4 experts": ({"bias": Zeros(4, 256)}, ["bias", "[4, 256]", "[5, N]"]),
+    "bias short": ({"bias": Zeros(5, 255)}, ["bias", "[255]", "[256]"]),
+    "zeros with fp8": ({"b_zero": Zeros(5, 2, 3, dtype=uint8)}, ["b_zero", "INT4"]),
+    "zeros of 4 experts": (
+        GROUPED_INT4 | {"b_zero": Zeros(4, 256, 3, dtype=uint8)},
+        ["b_zero", "[4, 256, 3]"],
+    ),
+    "zeros shape": (GROUPED_INT4 | {"b_zero": Zeros(5, dtype=uint8)}, ["b_zero", "[256, 3]"]),
+    "n of plain": ({"n": 250}, ["n is", "250", "256"]),
+    "split_k zero": ({"split_k": 0}, ["split_k", "1 to 3"]),
+    "split_k negative": ({"split_k": -1}, ["split_k", "1 to 3"]),
+    "split_k empty slice": ({"split_k": 4}, ["split_k", "1 to 3"]),
+    "out_dtype": ({"out_dtype": float64}, ["out_dtype", "float64"]),
+}
+
+
+def test_the_grouped_calls_that_are_spoiled_below_are_good(device):
+    for changes in ({}, GROUPED_INT4, UNSCALED):
+        assert grouped_quant_gemm(**made(GROUPED | changes, device)).shape == (4, 256)
+
+
+@pytest.mark.parametrize(("changes", "words"), GROUPED_REFUSALS.values(), ids=GROUPED_REFUSALS)
+def test_grouped_refusal(device, changes, words):
+    assert_refused(lambda: grouped_quant_gemm(**made(GROUPED | changes, device)), words)
+
+
+def test_offsets_past_no_rows_at_all():
+    call = made(GROUPED | UNSCALED | {"a": Zeros(0, 384, dtype=E4M3)}, "cpu")
+    call["offsets"] = call["offsets"] + 1
+    assert_refused(lambda: grouped_quant_gemm(**call), ["offsets[0] is 1", "0 to 0"])
+
+
+@pytest.mark.parametrize("name", ["b", "offsets", "a_scale", "b_scale"])
+def test_grouped_and_list_on_mixed_devices(device, name):
+    other = "cpu" if device == "cuda" else "meta"
+    call = made(GROUPED, device) | made({name: GROUPED[name]}, other)
+    assert_refused(lambda: grouped_quant_gemm(**call), [f"{name} is on {other}", device])
+    here, there = made(GEMM, device), made(GEMM, other)
+    call = {key: [here[key], there[key] if name in (key, "offsets") else here[key]] for key in here}
+    assert_refused(lambda: quant_gemm_list(**call), [f"is on {other}", device])
+
+
 def test_empty_calls_are_validated_too(device):
     empty = {"a": Zeros(0, 384, dtype=E4M3), "a_scale": Zeros(0, 3), "b_scale": Zeros(3, 2)}
     assert_refused(lambda: quant_gemm(**made(GEMM | empty, device)), ["b_scale"])
@@ -178,6 +284,12 @@ def test_weight_with_aiters_mark(device):
     call["b"].is_shuffled = True
     with pytest.raises((RuntimeError, ValueError), match="from_aiter"):
         torch_ck.quant_gemm(**call)
+    with pytest.raises(RuntimeError, match="from_aiter"):
+        torch_ck.quant_gemm_list(**as_list(call, 1))
+    call = made(GROUPED, device)
+    call["b"].is_shuffled = True
+    with pytest.raises(RuntimeError, match="from_aiter"):
+        torch_ck.grouped_quant_gemm(**call)
 
 
 QUANTIZE_REFUSALS = {
