@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from timing import Contender, copy_count
 from torch import Tensor
-from workload import Workload
+from workload import SCHEMES, Workload
 
 import torch_ck
 
@@ -19,6 +19,7 @@ Builder = Callable[[Workload], Contender]
 
 OURS = "ours"
 BASELINE = "bf16"
+READ = "read"
 BLAS = "hipblaslt" if torch.version.hip else "cublas"
 
 
@@ -32,8 +33,9 @@ def ours(work: Workload, layout: str = "preshuffled", gemm: Callable | None = No
         permute_n, pad = layout == "permute-n", weight.n % 16 != 0
         b = weight.copies(layout, lambda: torch_ck.preshuffle(weight.q, permute_n, pad=pad))
         options = {"n": weight.n} if pad else {}
-    scales = weight.scales()
-    return Contender(lambda i: gemm(a, b[i], a_scale, scales[i], **options), len(b))
+    scales, zeros = weight.scales(), weight.zeros()
+    keywords = [options | {"b_zero": zero} for zero in zeros] if zeros else [options] * len(b)
+    return Contender(lambda i: gemm(a, b[i], a_scale, scales[i], **keywords[i]), len(b))
 
 
 def our_layer(work: Workload) -> Contender:
@@ -43,6 +45,7 @@ def our_layer(work: Workload) -> Contender:
             weight.q,
             weight.scale,
             block_size=scheme.weight_block,
+            weight_zero=weight.zero,
             activations=scheme.activations,
             input_block_size=scheme.activation_block,
         ).eval()
@@ -51,11 +54,11 @@ def our_layer(work: Workload) -> Contender:
     return Contender(lambda i: layers[i](x), len(layers))
 
 
-def bf16(work: Workload) -> Contender:
+def bf16(work: Workload, linear: Callable = F.linear) -> Contender:
     weight, a = work.weight, work.values.bfloat16()
-    count = copy_count(2 * weight.n * weight.k, weight.rotated_bytes)
+    count = copy_count(2 * weight.values.numel(), weight.rotated_bytes)
     b = weight.copies("bf16", weight.values.bfloat16, count)
-    return Contender(lambda i: F.linear(a, b[i]), count)
+    return Contender(lambda i: linear(a, b[i]), count)
 
 
 def padded_rows(matrix: Tensor, multiple: int) -> Tensor:
@@ -87,15 +90,15 @@ def blas_rows_or_tensor(work: Workload) -> Contender:
 
 
 def int4pack(work: Workload) -> Contender:
-    weight, a = work.weight, work.a
+    weight, a, group = work.weight, work.a.bfloat16(), work.weight.scheme.weight_block[1]
     # PyTorch puts the even element in the high nibble, and adds its zero after scaling.
     b = weight.copies(
         "int4pack", lambda: torch._convert_weight_to_int4pack(weight.q << 4 | weight.q >> 4, 8)
     )
-    scales = weight.copies(
-        "int4pack scale", lambda: F.pad(weight.scale.T[..., None], (0, 1)).contiguous()
-    )
-    return Contender(lambda i: torch._weight_int4pack_mm(a, b[i], 128, scales[i]), len(b))
+    shift = 0 if weight.zero is None else 8.0 - weight.zero.T
+    pairs = torch.stack([weight.scale.T, weight.scale.T * shift], dim=-1)
+    scales = weight.copies("int4pack scale", pairs.bfloat16().contiguous)
+    return Contender(lambda i: torch._weight_int4pack_mm(a, b[i], group, scales[i]), len(b))
 
 
 def deepgemm(work: Workload, dependent_launch: bool) -> Contender:
@@ -147,7 +150,8 @@ def peers(scheme: str, device: torch.device) -> dict[str, Builder]:
             found["deepgemm-pdl"] = functools.partial(deepgemm, dependent_launch=True)
     if scheme in ("fp8-row", "fp8-tensor"):
         found[BLAS] = blas_rows_or_tensor
-    if scheme == "int4-group":
+    kind = SCHEMES[scheme]
+    if (kind.weights, kind.activations) == ("int4", "none") and kind.weight_block[1] != -1:
         found["int4pack"] = int4pack
     if scheme in ("fp8-block", "fp8-row", "int8-row") and torch.version.hip:
         found |= {

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import timing
 import torch
-from gemm import H100_LIMITS, SHORTEST_CALL_SECONDS, parse_shapes
+from gemm import parse_shapes
 from report import print_table
+from runner import H100_LIMITS, SHORTEST_CALL_SECONDS
 from workload import BLOCK, GROUP, ROW, TENSOR, element_type, gaussian
 
 import torch_ck

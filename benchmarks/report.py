@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from contenders import BASELINE, OURS
+from contenders import BASELINE, OURS, READ
 
 FLOOR = "floor"
 BEST = "best peer"
@@ -40,7 +40,7 @@ class Row:
 
 
 def is_peer(name: str) -> bool:
-    return not name.startswith(OURS) and name not in (BASELINE, FLOOR)
+    return not name.startswith(OURS) and name not in (BASELINE, READ, FLOOR)
 
 
 def names_in(rows: list[Row]) -> list[str]:

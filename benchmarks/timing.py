@@ -18,10 +18,14 @@ EAGER_CALLS = 200
 
 @dataclass
 class Contender:
-    """`call(i)` works on copy `i` of the data."""
+    """`call(i)` works on copy `i` of the data.
+
+    One whose result is not simply the workload's brings its own `share_of_bound` to judge it.
+    """
 
     call: Callable[[int], Any]
     copies: int
+    share_of_bound: Callable[[Any], float] | None = None
 
 
 def copy_count(size: int, rotated_bytes: int) -> int:

@@ -19,13 +19,13 @@ def script(monkeypatch):
 
 
 def test_every_scheme_and_mode(script, capsys):
-    gemm = script("gemm")
+    gemm, schemes = script("gemm"), script("workload").SCHEMES
     words = ["--shapes", "24x128", "--m", "3", "--layouts", "plain", "permute-n"]
-    words += ["--schemes", *gemm.SCHEMES, "--modes", "gemm", "between", "layer", "host"]
+    words += ["--schemes", *schemes, "--modes", "gemm", "between", "layer", "host"]
     assert gemm.main([*words, *SMALL]) == 0
     printed = capsys.readouterr()
     assert "failed" not in printed.err
-    assert printed.out.count("of the error bound") == 4 * len(gemm.SCHEMES)
+    assert printed.out.count("of the error bound") == 4 * len(schemes)
 
 
 def test_shapes_from_a_file_give_a_csv_and_a_plot(script, tmp_path):
@@ -68,6 +68,35 @@ def test_ratios_are_against_the_faster_peer_of_each_shape(script, capsys):
     rows = [report.Row("s", "gemm", 7, n, 5, t, {}, 0) for n, t in enumerate(times)]
     report.print_summary(rows)
     assert "|7|4.00|8.00|8.49|1.00|2.00at0x5|" in capsys.readouterr().out.replace(" ", "")
+
+
+GROUPED = ["--shapes", "32x256", "--experts", "5", "--m", "3", *SMALL]
+
+
+def test_grouped(script, capsys):
+    words = [
+        "--schemes",
+        "fp8-block",
+        "fp8-tensor",
+        "int4-32-zeros",
+        "--list",
+        "--layouts",
+        "plain",
+    ]
+    assert script("grouped").main([*words, *GROUPED]) == 0
+    printed = capsys.readouterr()
+    assert "failed" not in printed.err
+    assert printed.out.count("of the error bound") == 3 * 2
+    assert all(name in printed.out for name in ("ours-list", "ours-plain", "bf16", "read"))
+
+
+def test_experts_in_the_wrong_order_fail_the_run(script, monkeypatch, capsys):
+    def faulty(a, b, *arguments):
+        return torch.ops.ck.grouped_quant_gemm(a, b[[0, 1, 2, 4, 3]], *arguments)
+
+    monkeypatch.setattr(torch_ck, "grouped_quant_gemm", faulty)
+    assert script("grouped").main(["--schemes", "int8-row", *GROUPED]) == 1
+    assert "times the error bound" in capsys.readouterr().err
 
 
 def test_quantize(script, capsys):

@@ -180,7 +180,7 @@ class Experts(torch.nn.Module):
 
     def forward(self, x):
         q, scale = torch_ck.quantize(x)
-        offsets = 1 + (x.shape[0] - 1) * torch.arange(2, dtype=torch.int32, device=x.device)
+        offsets = (torch.arange(2, device=x.device) * x.shape[0] + 1).clamp(max=x.shape[0]).int()
         routed = torch_ck.grouped_quant_gemm(q, self.weight, offsets, scale, self.scale, n=200)
         weights, scales = self.weight.unbind(), self.scale.unbind()
         return routed, torch_ck.quant_gemm_list([q, q], weights, [scale] * 2, scales, n=[200] * 2)
