@@ -8,6 +8,7 @@ from torch_ck._dequantize import dequantize
 from torch_ck._linear import QuantLinear
 from torch_ck._loading import from_pretrained
 from torch_ck._merge import merge_projections
+from torch_ck._mhc import mhc_post, mhc_pre
 from torch_ck._model import quantize_model
 from torch_ck._ops import grouped_quant_gemm, quant_gemm, quant_gemm_list, quantize
 from torch_ck._parallel import ColumnParallelLinear, RowParallelLinear
@@ -27,6 +28,8 @@ __all__ = [
     "layouts",
     "merge_linears",
     "merge_projections",
+    "mhc_post",
+    "mhc_pre",
     "preshuffle",
     "quant_gemm",
     "quant_gemm_list",

@@ -2,6 +2,7 @@ add_library(
   ck_cpu STATIC
   gemm.cpp
   instruction_set.cpp
+  mhc.cpp
   plan.cpp
   quantize.cpp
   schedule.cpp

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/layout.h"
+#include "cpu/mhc_kernels.h"
 
 namespace torch_ck::cpu {
 
@@ -108,6 +109,7 @@ struct InstructionSet {
   const GemmKernels* bfloat16;  // null if there are none
   const GemmKernels* int8;      // likewise
   const GemmKernels* one_row;   // likewise; only streams, and only the two E4M3 formats
+  const MhcKernels* mhc;
 
   void (*widen)(const uint8_t* codes, Format format, int count, float* values);
   // Rounds sums + bias into a row of the output.

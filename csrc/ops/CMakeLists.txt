@@ -11,6 +11,7 @@ add_library(
   ck_ops STATIC
   gemm_call.cpp
   grouped_quant_gemm.cpp
+  mhc.cpp
   operands.cpp
   overlap.cpp
   quant_gemm.cpp

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "cpu/cpu.h"
+#include "cpu/mhc.h"
 #include "ops/backend.h"
 #include "ops/kernels.h"
 
@@ -37,6 +38,10 @@ void run(std::span<const GemmProblem> problems, Place /*place*/) {
 }
 
 void run(const QuantizeProblem& problem, Place /*place*/) { cpu::quantize(problem, thread_pool()); }
+
+void run(const MhcPreProblem& problem, Place /*place*/) { cpu::mhc_pre(problem, thread_pool()); }
+
+void run(const MhcPostProblem& problem, Place /*place*/) { cpu::mhc_post(problem, thread_pool()); }
 
 }  // namespace torch_ck::ops::backend
 

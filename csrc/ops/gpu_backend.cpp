@@ -7,6 +7,7 @@
 
 #include "ops/backend.h"
 #include "ops/kernels.h"
+#include "tile/mhc.h"
 #include "tile/tile.h"
 
 #ifdef TORCH_CK_HOPPER
@@ -87,6 +88,18 @@ void run(const QuantizeProblem& problem, Place place) {
   const DeviceInfo& device = tile::device_info(place.index);
   const Workspace workspace(tile::workspace_bytes(problem, device), place);
   tile::quantize(problem, device, workspace.data(), current_stream(place));
+}
+
+void run(const MhcPreProblem& problem, Place place) {
+  const DeviceGuard guard(place.index);
+  const DeviceInfo& device = tile::device_info(place.index);
+  const Workspace workspace(tile::workspace_bytes(problem, device), place);
+  tile::mhc_pre(problem, device, workspace.data(), current_stream(place));
+}
+
+void run(const MhcPostProblem& problem, Place place) {
+  const DeviceGuard guard(place.index);
+  tile::mhc_post(problem, current_stream(place));
 }
 
 }  // namespace torch_ck::ops::backend

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "ops/mhc.h"
 #include "ops/tensor.h"
 
 namespace torch_ck::ops {
@@ -68,6 +69,8 @@ inline void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("grouped_quant_gemm", TORCH_BOX(&grouped_quant_gemm));
   library.impl("quant_gemm_list", TORCH_BOX(&quant_gemm_list));
   library.impl("quantize", TORCH_BOX(&quantize));
+  library.impl("mhc_pre", TORCH_BOX(&mhc_pre));
+  library.impl("mhc_post", TORCH_BOX(&mhc_post));
 }
 
 }  // namespace torch_ck::ops

@@ -25,4 +25,9 @@ STABLE_TORCH_LIBRARY(ck, library) {
   library.def(
       "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "
       "str scale_dtype=\"float32\", Tensor? scale=None) -> (Tensor, Tensor)");
+  library.def(
+      "mhc_pre(Tensor residual, Tensor phi, Tensor alpha, Tensor bias, *, float rms_eps=1e-6, "
+      "float pre_eps=1e-6, float sinkhorn_eps=1e-6, float post_mult=2.0, int sinkhorn_iters=20) "
+      "-> (Tensor post, Tensor comb, Tensor layer_input)");
+  library.def("mhc_post(Tensor layer_output, Tensor residual, Tensor post, Tensor comb) -> Tensor");
 }

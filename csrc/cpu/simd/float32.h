@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/decode.h"
+#include "cpu/simd/mhc.h"
 #include "cpu/simd/microkernels.h"
 #include "cpu/simd/rows.h"
 
@@ -49,6 +50,7 @@ constexpr InstructionSet instruction_set_of(const char* name, const GemmKernels*
           .bfloat16 = bfloat16,
           .int8 = int8,
           .one_row = one_row,
+          .mhc = &StripKernels<Simd>::kTable,
           .widen = Rows::widen,
           .narrow = Rows::narrow,
           .any_below = Rows::any_below,

@@ -1,0 +1,12 @@
+// mHC on the CPU. A result's bits depend neither on the threads nor on the other tokens.
+#pragma once
+
+#include "core/mhc.h"
+#include "cpu/cpu.h"
+
+namespace torch_ck::cpu {
+
+void mhc_pre(const MhcPreProblem& problem, const ThreadPool& pool);
+void mhc_post(const MhcPostProblem& problem, const ThreadPool& pool);
+
+}  // namespace torch_ck::cpu

@@ -1,0 +1,329 @@
+// The first kernel of mhc_pre: one slice of each token's products with phi, and of its squares.
+//
+// Tokens go from memory straight to registers, while phi passes through shared memory. Matrix cores
+// see only bfloat16: phi goes as a high and a low part, which keep 15 of its bits or more, and
+// float16 tokens as two parts whose sum is exact. No range or subnormal of float16 then matters.
+#pragma once
+
+#include <cstdint>
+
+#include "tile/mhc/rows.h"
+
+#ifndef __HIP__
+#include "tile/cuda/prefetch.h"
+#endif
+
+namespace torch_ck::tile {
+
+inline constexpr int kProjectionThreads = 256;
+
+struct ProjectionWork {
+  mhc::ProjectionPlan plan;
+  mhc::Fold fold;  // of blocks of tokens
+  bool aligned;    // the rows of the residual and of phi are whole, aligned chunks
+  float* partials;
+};
+
+struct Parts {
+  uint32_t high;
+  uint32_t low;
+};
+
+// Two pairs of bfloat16. Truncation is cheap, and cannot overflow.
+CK_DEVICE Parts split_pair(float first, float second) {
+  const auto tops = [](float x, float y) {
+    return pick_bytes<0x7632>(bit_cast<uint32_t>(x), bit_cast<uint32_t>(y));
+  };
+  const auto rest = [](float x) {
+    return x - bit_cast<float>(bit_cast<uint32_t>(x) & 0xFFFF0000U);
+  };
+  return {.high = tops(first, second), .low = tops(rest(first), rest(second))};
+}
+
+// kMath is the residual's format.
+template <Math kMath>
+class Projection {
+ public:
+  CK_DEVICE Projection(const MhcPreProblem& problem, const ProjectionWork& work)
+      : problem_(problem), work_(work) {
+    const FoldedBlock block(work.fold);
+    slice_ = block.index / work.plan.bands;
+    first_row_ = block.index % work.plan.bands * mhc::kBandRows;
+    first_token_ = block.item * mhc::kBlockTokens + wave_id() * kWaveTokens;
+  }
+
+  CK_DEVICE void run() {
+    const int stages = problem_.residual.streams * work_.plan.stream_stages;
+    const bool has_tokens = first_token_ < token_count();
+    auto& buffers = shared<Buffers>();
+    prefetch_phi(stages);
+    wait_for_prior_kernel();
+
+    Phi phi = load_phi(stage_at(slice_));
+    Tokens tokens{};
+    if (has_tokens) load_tokens(stage_at(slice_), tokens);
+    int buffer = 0;
+#pragma unroll 1
+    for (int next = slice_ + work_.plan.slices;; next += work_.plan.slices, buffer ^= 1) {
+      const Stage stage = stage_at(next);
+      store_phi(phi, buffers.at[buffer]);
+      if (next < stages) phi = load_phi(stage);
+      block_barrier();
+      if (has_tokens) multiply(buffers.at[buffer], tokens);
+      if (next >= stages) break;
+      if (has_tokens) load_tokens(stage, tokens);
+    }
+    store_partials();
+  }
+
+ private:
+  using Instruction = Atom<Math::kBFloat16>;
+
+  static constexpr int kWaveTokens = mhc::kBlockTokens * kWaveSize / kProjectionThreads;
+  static constexpr int kTokenTiles = kWaveTokens / Lanes::kTokens;
+  // Row r of the band becomes rows 2r and 2r + 1, whose results land in one lane.
+  static constexpr int kRowTiles = 2 * mhc::kBandRows / kTileRows;
+  static constexpr int kStageChunks = mhc::kStageColumns / kChunkElements;
+  static constexpr int kLaneChunks = kStageChunks / Lanes::kGroups;
+  // A step is as many of a lane's chunks as make whole instructions.
+  static constexpr int kStepChunks = ceil_div(Instruction::kWords, 4);
+  // A thread moves phi in pieces of four elements, all in the same columns.
+  static constexpr int kRowPieces = mhc::kStageColumns / 4;
+  static constexpr int kPassRows = kProjectionThreads / kRowPieces;
+  static constexpr int kPasses = mhc::kBandRows / kPassRows;
+  static_assert(kPasses * kPassRows == mhc::kBandRows && Lanes::kGroups <= mhc::kSquareParts);
+
+  using Step = Words<4 * kStepChunks>;
+
+  struct Tokens {
+    Chunk at[kTokenTiles][kLaneChunks];
+  };
+
+  struct Phi {
+    Chunk at[kPasses];  // half full if phi has 16 bits
+  };
+
+  struct Buffer {
+    Chunk rows[2 * mhc::kBandRows][kStageChunks];
+
+    CK_DEVICE Chunk& at(int row, int chunk) {
+      return rows[row][Lanes::swizzle<kStageChunks>(row / Lanes::kOperandRows, chunk)];
+    }
+  };
+
+  struct Buffers {
+    Buffer at[2];
+  };
+
+  struct Stage {
+    int stream;
+    int column;
+    bool whole;  // and aligned
+  };
+
+  [[nodiscard]] CK_DEVICE uint32_t token_count() const { return problem_.residual.tokens; }
+
+  [[nodiscard]] CK_DEVICE int phi_bytes() const {
+    return problem_.phi_format == Format::kFloat32 ? 4 : kElementBytes;
+  }
+
+  [[nodiscard]] CK_DEVICE Stage stage_at(uint32_t index) const {
+    const auto stream = static_cast<int>(index / work_.plan.stream_stages);
+    const int column =
+        (static_cast<int>(index) - stream * work_.plan.stream_stages) * mhc::kStageColumns;
+    return {.stream = stream,
+            .column = column,
+            .whole = work_.aligned && column + mhc::kStageColumns <= problem_.residual.width};
+  }
+
+  // Rows past the end repeat the last one.
+  [[nodiscard]] CK_DEVICE const uint8_t* phi_at(int row, int stream, int column) const {
+    const int last_row = logit_count(problem_.residual.streams) - 1;
+    return problem_.phi + lesser(first_row_ + row, last_row) * problem_.phi_stride +
+           (int64_t{stream} * problem_.residual.width + column) * phi_bytes();
+  }
+
+  // With few tokens a block has a stage or two, and their latency is most of its time.
+  CK_DEVICE void prefetch_phi([[maybe_unused]] int stages) const {
+#ifndef __HIP__
+    // A wave sends its requests one after another, so they are dealt out to all waves.
+    const int request = lane_id() * (kProjectionThreads / kWaveSize) + wave_id();
+    const int index = slice_ + request / mhc::kBandRows * work_.plan.slices;
+    if (request >= 2 * mhc::kBandRows || index >= stages) return;
+    const Stage stage = stage_at(index);
+    if (!stage.whole) return;
+    prefetch_l2(phi_at(request % mhc::kBandRows, stage.stream, stage.column),
+                mhc::kStageColumns * phi_bytes());
+#endif
+  }
+
+  template <int kWords>
+  [[nodiscard]] CK_DEVICE Phi load_phi_pieces(const Stage& stage) const {
+    const int column = stage.column + thread_id() % kRowPieces * 4;
+    const auto address = [&](int pass) {
+      return phi_at(pass * kPassRows + thread_id() / kRowPieces, stage.stream, column);
+    };
+    Phi phi{};
+    if (stage.whole) {
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) phi.at[i].set_part(0, load_vector<kWords>(address(i)));
+    } else {
+      const int64_t bytes = int64_t{problem_.residual.width - column} * kWords;
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) phi.at[i].set_part(0, load_edge<kWords>(address(i), bytes));
+    }
+    return phi;
+  }
+
+  [[nodiscard]] CK_DEVICE Phi load_phi(const Stage& stage) const {
+    return problem_.phi_format == Format::kFloat32 ? load_phi_pieces<4>(stage)
+                                                   : load_phi_pieces<2>(stage);
+  }
+
+  CK_DEVICE void store_phi(const Phi& phi, Buffer& buffer) const {
+    const int piece = thread_id() % kRowPieces;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = bit_cast<float>(phi.at[pass][i]);
+      if (problem_.phi_format != Format::kFloat32) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values[i] = element_of<kMath>(phi.at[pass], i);
+      }
+      const auto place = [&](int part) -> Words<2>& {
+        const int row = 2 * (pass * kPassRows + thread_id() / kRowPieces) + part;
+        return reinterpret_cast<Words<2>*>(&buffer.at(row, piece / 2))[piece % 2];
+      };
+      const Parts first = split_pair(values[0], values[1]);
+      const Parts second = split_pair(values[2], values[3]);
+      place(0) = {first.high, second.high};
+      place(1) = {first.low, second.low};
+    }
+  }
+
+  // The groups of lanes take turns at chunks. Tokens past the end repeat the last one.
+  CK_DEVICE void load_tokens(const Stage& stage, Tokens& tokens) const {
+    const int first = stage.column + Lanes::group() * kChunkElements;
+    const auto for_each_chunk = [&](auto load) {
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        const uint32_t token = first_token_ + tile * Lanes::kTokens + Lanes::operand_token();
+        const uint8_t* row = problem_.residual.row(lesser(token, token_count() - 1), stage.stream) +
+                             int64_t{first} * kElementBytes;
+#pragma unroll
+        for (int i = 0; i < kLaneChunks; ++i) {
+          tokens.at[tile][i] = load(row, i * Lanes::kGroups * kChunkBytes);
+        }
+      }
+    };
+    if (stage.whole) {
+      for_each_chunk([](const uint8_t* row, int offset) { return load_vector<4>(row + offset); });
+    } else {
+      const int64_t bytes = int64_t{problem_.residual.width - first} * kElementBytes;
+      for_each_chunk([bytes](const uint8_t* row, int offset) {
+        return load_edge<4>(row + offset, bytes - offset);
+      });
+    }
+  }
+
+  CK_DEVICE void multiply(Buffer& buffer, const Tokens& tokens) {
+#pragma unroll
+    for (int first = 0; first < kLaneChunks; first += kStepChunks) {
+      Step rows[kRowTiles][Lanes::kOperandRows];
+#pragma unroll
+      for (int i = 0; i < kRowTiles * Lanes::kOperandRows; ++i) {
+        const int tile = i / Lanes::kOperandRows;
+        const int row = tile * kTileRows + Lanes::operand_row() + i % Lanes::kOperandRows;
+#pragma unroll
+        for (int j = 0; j < kStepChunks; ++j) {
+          const int chunk = (first + j) * Lanes::kGroups + Lanes::group();
+          rows[tile][i % Lanes::kOperandRows].set_part(j, read_chunk(buffer.at(row, chunk)));
+        }
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        Step step;
+#pragma unroll
+        for (int j = 0; j < kStepChunks; ++j) step.set_part(j, tokens.at[tile][first + j]);
+        multiply_step(rows, step, tile);
+      }
+      keep_order();
+    }
+  }
+
+  CK_DEVICE void multiply_step(const Step (&rows)[kRowTiles][Lanes::kOperandRows], Step step,
+                               int token_tile) {
+    [[maybe_unused]] Step low;
+#pragma unroll
+    for (int i = 0; i < 4 * kStepChunks; ++i) {
+      const float first = element_of<kMath>(step, 2 * i);
+      const float second = element_of<kMath>(step, 2 * i + 1);
+      squares_[token_tile] += first * first;
+      squares_[token_tile] += second * second;
+      if constexpr (kMath == Math::kFloat16) {
+        const Parts parts = split_pair(first, second);
+        step[i] = parts.high;
+        low[i] = parts.low;
+      }
+    }
+    add_products(rows, step, sums_[token_tile]);
+    if constexpr (kMath == Math::kFloat16) add_products(rows, low, sums_[token_tile]);
+  }
+
+  static CK_DEVICE void add_products(const Step (&rows)[kRowTiles][Lanes::kOperandRows],
+                                     const Step& tokens, float (&sums)[kRowTiles][kResults]) {
+    constexpr int kWords = Instruction::kWords;
+#pragma unroll
+    for (int i = 0; i < 4 * kStepChunks / kWords * kRowTiles; ++i) {
+      Words<kWords> operand[Lanes::kOperandRows];
+#pragma unroll
+      for (int row = 0; row < Lanes::kOperandRows; ++row) {
+        operand[row] = rows[i % kRowTiles][row].template part<kWords>(i / kRowTiles);
+      }
+      Instruction::multiply(operand, tokens.template part<kWords>(i / kRowTiles),
+                            sums[i % kRowTiles]);
+    }
+  }
+
+  [[nodiscard]] CK_DEVICE float* line_of(uint32_t token) const {
+    return work_.partials + (int64_t{token} * work_.plan.slices + slice_) * work_.plan.line();
+  }
+
+  CK_DEVICE void store_partials() const {
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      const uint32_t first = first_token_ + tile * Lanes::kTokens;
+      if (first_row_ == 0 && first + Lanes::operand_token() < token_count()) {
+        float* parts = line_of(first + Lanes::operand_token()) + Lanes::group();
+#pragma unroll
+        for (int i = 0; i < mhc::kSquareParts; i += Lanes::kGroups) {
+          parts[i] = i == 0 ? squares_[tile] : 0;
+        }
+      }
+#pragma unroll
+      for (int t = 0; t < Lanes::kResultTokens; ++t) {
+        const uint32_t token = first + Lanes::result_token() + t;
+        if (token >= token_count()) continue;
+        float* products = line_of(token) + mhc::kSquareParts + first_row_ + Lanes::result_row() / 2;
+#pragma unroll
+        for (int i = 0; i < kRowTiles * Lanes::kRun; i += 2) {
+          const float* high =
+              &sums_[tile][i / Lanes::kRun][i % Lanes::kRun * Lanes::kResultTokens + t];
+          products[(i / Lanes::kRun * kTileRows + i % Lanes::kRun) / 2] =
+              high[0] + high[Lanes::kResultTokens];
+        }
+      }
+    }
+  }
+
+  const MhcPreProblem& problem_;
+  const ProjectionWork& work_;
+  int slice_;
+  int first_row_;
+  uint32_t first_token_;  // of the wave
+  float sums_[kTokenTiles][kRowTiles][kResults] = {};
+  float squares_[kTokenTiles] = {};
+};
+
+}  // namespace torch_ck::tile

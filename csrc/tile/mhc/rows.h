@@ -1,0 +1,105 @@
+// What the mHC kernels share: their place in the grid, and rows of 16-bit floats.
+#pragma once
+
+#include <cstdint>
+
+#include "core/mhc_plan.h"
+#include "tile/convert.h"
+#include "tile/words.h"
+
+namespace torch_ck::tile {
+
+inline constexpr int kElementBytes = Residual::kElementBytes;
+inline constexpr int kChunkElements = kChunkBytes / kElementBytes;
+
+struct FoldedBlock {
+  CK_DEVICE explicit FoldedBlock(const mhc::Fold& fold) {
+    const uint32_t in_row = static_cast<uint32_t>(block_id_x()) / fold.item_blocks;
+    item = static_cast<uint32_t>(block_id_y()) * fold.row_items + in_row;
+    index = block_id_x() - static_cast<int>(in_row) * fold.item_blocks;
+  }
+
+  uint32_t item;
+  int index;  // among the item's blocks
+};
+
+// Element `index` of packed pairs.
+template <Math kMath, int kCount>
+CK_DEVICE float element_of(const Words<kCount>& pairs, int index) {
+  const uint32_t pair = pairs[index / 2];
+  if constexpr (kMath == Math::kFloat16) {
+    return float16_value(index % 2 == 0 ? pair : pair >> 16);
+  } else {
+    return bit_cast<float>(index % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  }
+}
+
+// For any address, and a row that has `bytes` left, which may be 0 or fewer. Zeros follow them.
+template <int kCount>
+CK_DEVICE Words<kCount> load_edge(const uint8_t* address, int64_t bytes) {
+  constexpr int64_t kBytes = sizeof(Words<kCount>);
+  if (bytes >= kBytes && (kLoadsAnyAddress || is_aligned(address, kBytes))) {
+    return load_vector<kCount>(address);
+  }
+  return load_bytes<kCount>(address, static_cast<int>(lesser(bytes, kBytes)));
+}
+
+// A thread's chunk of every row that it reads or writes.
+struct Columns {
+  uint32_t offset;  // in bytes
+  int count;        // up to the end of the row, so possibly 0 or fewer
+  bool aligned;     // all rows are whole, aligned chunks
+
+  CK_DEVICE Columns(int chunk, int width, bool rows_aligned)
+      : offset(static_cast<uint32_t>(chunk) * kChunkBytes),
+        count(width - chunk * kChunkElements),
+        aligned(rows_aligned) {}
+
+  // Loads the first `present` rows, and makes the others zero.
+  template <int kRows, typename Row>
+  CK_DEVICE void load(Chunk (&chunks)[kRows], int present, Row row) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) chunks[i] = {};
+    if (count <= 0) return;
+    // One branch around all loads keeps them in flight together.
+    if (aligned) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (i < present) chunks[i] = load_vector<4>(row(i) + offset);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (i < present) chunks[i] = load_edge<4>(row(i) + offset, int64_t{count} * kElementBytes);
+      }
+    }
+  }
+
+  // Stores the weighted sum of the chunks, rounded once.
+  template <Math kMath, int kRows>
+  CK_DEVICE void store_sum(uint8_t* row, const Chunk (&chunks)[kRows],
+                           const float (&weights)[kRows]) const {
+    if (count <= 0) return;
+    float sums[kChunkElements] = {};
+#pragma unroll
+    for (int i = 0; i < kRows * kChunkElements; ++i) {
+      const int term = i / kChunkElements;
+      sums[i % kChunkElements] +=
+          weights[term] * element_of<kMath>(chunks[term], i % kChunkElements);
+    }
+    Chunk pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = round_pair<kMath>(sums[2 * i], sums[2 * i + 1]);
+    if (aligned) {
+      *reinterpret_cast<Chunk*>(row + offset) = pairs;
+      return;
+    }
+    auto* elements = reinterpret_cast<uint16_t*>(row + offset);
+#pragma unroll
+    for (int i = 0; i < kChunkElements; ++i) {
+      if (i < count) elements[i] = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16));
+    }
+  }
+};
+
+}  // namespace torch_ck::tile
