@@ -37,6 +37,13 @@ class Workspace {
   std::optional<Tensor> tensor_;
 };
 
+template <typename Problem>
+void run_on_tiles(const Problem& problem, Place place) {
+  const DeviceInfo& device = tile::device_info(place.index);
+  const Workspace workspace(tile::workspace_bytes(problem, device), place);
+  tile::quant_gemm(problem, device, workspace.data(), current_stream(place));
+}
+
 #ifdef TORCH_CK_HOPPER
 // Lets an H100 test and time the code that AMD GPUs run.
 bool tile_engine_is_forced() {
@@ -62,25 +69,26 @@ void require_device(Place place) {
 
 void run(const GemmProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
-  const DeviceInfo& device = tile::device_info(place.index);
 #ifdef TORCH_CK_HOPPER
-  if (device.architecture == Architecture::kSm90 && !tile_engine_is_forced()) {
+  if (tile::device_info(place.index).architecture == Architecture::kSm90 &&
+      !tile_engine_is_forced()) {
     if (const auto plan = hopper::best_plan(problem, hopper::prepared_device(place.index))) {
       hopper::quant_gemm(problem, *plan, current_stream(place));
       return;
     }
   }
 #endif
-  const Workspace workspace(tile::workspace_bytes(problem, device), place);
-  tile::quant_gemm(problem, device, workspace.data(), current_stream(place));
+  run_on_tiles(problem, place);
 }
 
-void run(const GroupedProblem& /*problem*/, Place place) {
-  refuse("grouped_quant_gemm has no kernel for ", place, " yet");
+void run(const GroupedProblem& problem, Place place) {
+  const DeviceGuard guard(place.index);
+  run_on_tiles(problem, place);
 }
 
 void run(std::span<const GemmProblem> problems, Place place) {
-  for (const GemmProblem& problem : problems) run(problem, place);
+  const DeviceGuard guard(place.index);
+  run_on_tiles(problems, place);
 }
 
 void run(const QuantizeProblem& problem, Place place) {

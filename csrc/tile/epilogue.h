@@ -7,19 +7,30 @@
 
 namespace torch_ck::tile {
 
+struct alignas(16) KeptWork {
+  Work work;
+  RowPermutation permutation;
+};
+
 // Lives in shared memory. It is filled before the main loop, which hides the loads.
-template <int kTokens, int kRows>
+//
+// With kKeepsWork it also carries the Work through the main loop, which spares registers.
+template <int kTokens, int kRows, bool kKeepsWork = is_nvidia(kArchitecture)>
 struct alignas(16) FinalFactors {
   // Each part is a whole number of waves long, so that a wave decodes one format at a time.
   static constexpr int kRowScales = round_up(kTokens, kWaveSize);
   static constexpr int kBiases = kRowScales + round_up(kRows, kWaveSize);
   static constexpr int kCount = kBiases + round_up(kRows, kWaveSize);
 
-  float values[kCount];  // the tokens' scales come first
+  float values[kCount];              // the tokens' scales come first
+  Words<sizeof(KeptWork) / 4> kept;  // shared memory takes no type with a constructor
 
   // A barrier must follow. `scales_applied` says that the main loop applies every scale.
   CK_DEVICE void fill(const GemmProblem& problem, const Work& work, int threads,
                       bool scales_applied = false) {
+    if (kKeepsWork && thread_id() == 0) {
+      kept = bit_cast<decltype(kept)>(KeptWork{work, problem.b.permutation});
+    }
 #pragma unroll 1
     for (int first = wave_id() * kWaveSize; first < kCount; first += threads) {
       const bool is_token = first < kRowScales;
@@ -107,9 +118,14 @@ struct WaveSums {
   }
 
   // `first_row` is the wave's, within the block.
-  template <int kRows>
-  CK_DEVICE void store(const FinalFactors<kTokens, kRows>& factors, RowPermutation permutation,
-                       const Work& work, int first_row) {
+  template <int kRows, bool kKeepsWork>
+  CK_DEVICE void store(const FinalFactors<kTokens, kRows, kKeepsWork>& factors,
+                       RowPermutation permutation, Work work, int first_row) {
+    if constexpr (kKeepsWork) {
+      const auto kept = bit_cast<KeptWork>(factors.kept);
+      work = kept.work;
+      permutation = kept.permutation;
+    }
     first_row += Lanes::result_row();
     apply(factors, first_row);
     const TileOrder order{permutation};
@@ -134,9 +150,8 @@ struct WaveSums {
     return index / Lanes::kRun * kTileRows + index % Lanes::kRun;
   }
 
-  template <int kRows>
-  CK_DEVICE void apply(const FinalFactors<kTokens, kRows>& factors, int first_row) {
-    using Factors = FinalFactors<kTokens, kRows>;
+  template <typename Factors>
+  CK_DEVICE void apply(const Factors& factors, int first_row) {
 #pragma unroll
     for (int t = 0; t < kLaneTokens; ++t) {
       const float token_scale = factors.values[token_of(t)];

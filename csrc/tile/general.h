@@ -47,7 +47,7 @@ class GeneralKernel {
 
   struct Shared {
     Side sides[2];
-    FinalFactors<kSide, kSide> factors;
+    FinalFactors<kSide, kSide, true> factors;
   };
 
   // The codes of one step of a row. Missing elements read as zero bytes.

@@ -10,6 +10,9 @@
 //   block_barrier()             orders shared memory only, so global loads stay in flight
 //   shuffle_bits(bits, lane)    every lane of the wave must take part
 //   wave_uniform(value)         tells the compiler that all lanes hold the same value
+//   arguments_in_place(first)   the kernel's first parameter, whose parts are read when needed
+//                               and not all held in registers from the start
+//   read_uniform(address)       what all lanes read there; the kernel must not write it
 //   wait_for_prior_kernel()     see Launch::dependent
 //   release_next_kernel()       lets a dependent kernel start; promises nothing about memory
 #pragma once

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "core/device.h"
+#include "core/grouped.h"
 #include "core/problem.h"
 #include "core/quantize.h"
 
@@ -16,6 +18,14 @@ const DeviceInfo& device_info(int device);
 // A workspace is uninitialized, aligned to 256 bytes, and used on `stream` alone.
 size_t workspace_bytes(const GemmProblem& problem, const DeviceInfo& device);
 void quant_gemm(const GemmProblem& problem, const DeviceInfo& device, void* workspace,
+                void* stream);
+
+size_t workspace_bytes(const GroupedProblem& problem, const DeviceInfo& device);
+void quant_gemm(const GroupedProblem& problem, const DeviceInfo& device, void* workspace,
+                void* stream);
+
+size_t workspace_bytes(std::span<const GemmProblem> problems, const DeviceInfo& device);
+void quant_gemm(std::span<const GemmProblem> problems, const DeviceInfo& device, void* workspace,
                 void* stream);
 
 size_t workspace_bytes(const QuantizeProblem& problem, const DeviceInfo& device);

@@ -22,6 +22,7 @@ struct Panel {
   float* partials;  // null with one slice
   int64_t partial_row_stride;
   int64_t partial_slice_stride;
+  int64_t partial_origin;  // the index in `partials` that token 0, column 0 would have
 };
 
 // One block's task. A kernel needs nothing else from its scheduler.
@@ -87,13 +88,12 @@ CK_DEVICE uint32_t tile_of_block(uint32_t block, uint32_t tiles) {
   return die * (tiles / kDies) + lesser(die, tiles % kDies) + block / kDies;
 }
 
-// x counts tiles and y slices. Tiles run down bands of tokens, so that those in flight share both
-// operands.
-CK_DEVICE Work work_of_block(const GemmProblem& problem, const Panel& panel, int tile_tokens,
-                             int tile_rows) {
+// Tiles run down bands of tokens, so that those in flight share both operands.
+CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t tile, int slice,
+                       int tile_tokens, int tile_rows) {
   constexpr uint32_t kBand = 8;
   uint32_t token_tile = 0;
-  uint32_t row_tile = tile_of_block(block_id_x(), panel.token_tiles * panel.row_tiles);
+  uint32_t row_tile = tile_of_block(tile, panel.token_tiles * panel.row_tiles);
   if (panel.token_tiles > 1) {
     const uint32_t band_start = row_tile / (kBand * panel.row_tiles) * kBand;
     const uint32_t within = row_tile - band_start * panel.row_tiles;
@@ -111,13 +111,11 @@ CK_DEVICE Work work_of_block(const GemmProblem& problem, const Panel& panel, int
             .out_origin = 0,
             .adds_bias = true};
   if (panel.slices > 1) {
-    const int slice = panel.first_slice + block_id_y();
     const BlockRange blocks = k_slice(k_blocks(problem.k), panel.slices, slice);
     work.k_begin = static_cast<uint32_t>(blocks.begin) * kBlockK;
     work.k_end = lesser(work.k_end, static_cast<uint32_t>(blocks.end) * kBlockK);
     work.out = {panel.partials, panel.partial_row_stride, Format::kFloat32};
-    work.out_origin = slice * panel.partial_slice_stride -
-                      panel.first_token * panel.partial_row_stride - panel.first_column;
+    work.out_origin = panel.partial_origin + slice * panel.partial_slice_stride;
     work.adds_bias = false;
   }
   return work;

@@ -27,22 +27,36 @@ class Kernel:
     blocks: list[Block]
 
     def main_loop(self):
-        """The opcodes of the loop with the most matrix instructions, with all of its branches."""
-        reach = [self._reachable(start) for start in range(len(self.blocks))]
-        loops = {
-            tuple(sorted(other for other in ahead if start in reach[other]))
-            for start, ahead in enumerate(reach)
-        }
-        bodies = [[op for i in loop for op in self.blocks[i].opcodes] for loop in sorted(loops)]
-        return max(bodies, key=lambda body: sum(op.startswith(MATRIX) for op in body))
+        """The opcodes of the innermost loop with the most matrix instructions, branches and all."""
+        live = {0} | reachable(0, [set(block.successors) for block in self.blocks])
+        loop, inside = set(), live
+        while loops := self._matrix_loops(inside):
+            loop = max(loops, key=self._matrix_count)
+            # Without the blocks at which it is entered, only its inner loops are left.
+            inside = loop - {i for other in live - loop for i in self.blocks[other].successors}
+        return [op for i in sorted(loop) for op in self.blocks[i].opcodes]
 
-    def _reachable(self, start):
-        seen, pending = set(), [start]
-        while pending:
-            new = set(self.blocks[pending.pop()].successors) - seen
-            seen |= new
-            pending += new
-        return seen
+    def _matrix_count(self, indices):
+        return sum(op.startswith(MATRIX) for i in indices for op in self.blocks[i].opcodes)
+
+    def _matrix_loops(self, inside):
+        forward = {i: inside.intersection(self.blocks[i].successors) for i in inside}
+        backward = defaultdict(set)
+        for i, successors in forward.items():
+            for successor in successors:
+                backward[successor].add(i)
+        starts = (i for i in sorted(inside) if self._matrix_count([i]))
+        loops = (reachable(i, forward) & reachable(i, backward) for i in starts)
+        return [loop for loop in loops if loop]
+
+
+def reachable(start, edges):
+    seen, pending = set(), [start]
+    while pending:
+        new = edges[pending.pop()] - seen
+        seen |= new
+        pending += new
+    return seen
 
 
 def code_objects(library):

@@ -2,9 +2,11 @@
 // turns, and scales are drawn from those that the kernel accepts.
 #include <algorithm>
 #include <bit>
+#include <limits>
 #include <stdexcept>
 
 #include "selftest/gemm_check.h"
+#include "selftest/grouped_check.h"
 #include "selftest/selftest.h"
 
 namespace torch_ck::selftest {
@@ -20,6 +22,9 @@ constexpr OperandSpec kPreshuffled = {.preshuffled = true};
 constexpr OperandSpec permuted(uint8_t log2_repeats, uint8_t log2_waves) {
   return {.preshuffled = true, .permutation = {log2_repeats, log2_waves}};
 }
+
+// A list's scales are drawn for this, whose every axis has several blocks.
+const GemmSpec kListMode = {.m = 2, .n = 200, .k = 1024};
 
 // A float32 result of Gaussian data shows any change in the order of a sum.
 GemmSpec batch_invariant(GemmSpec spec) {
@@ -47,6 +52,15 @@ class CaseList {
       choose(kernel);
       add_edges();
     }
+    for (const TileKernel kernel : compiled_kernels(device_.architecture)) {
+      choose(kernel);
+      add_groups();
+      if (kernel.recipe == Recipe::kInt8) add_routings();
+    }
+    kernel_.reset();
+    group_shift_ = 7;
+    add_planned_groups();
+    add_split_groups();
     return std::move(cases_);
   }
 
@@ -156,6 +170,109 @@ class CaseList {
     add(invariant, kBFloat16, kInt4);
   }
 
+  // Few blocks, so that each takes one task after another.
+  void add_groups() {
+    const int tokens = shape_of(device_.architecture, *kernel_).tokens;
+    add_grouped({.gemm = draw({.m = tokens + 7, .n = 24, .k = 128 + least_k_}),
+                 .offsets = {0, 3, 3, tokens + 5},
+                 .blocks = 2});
+    add_grouped(
+        {.gemm = draw({.m = 9, .n = 20, .k = 256 + least_k_, .b = kPreshuffled, .split_k = 2}),
+         .offsets = {2, 2, 7},
+         .blocks = 3});
+    add_list(draw(kListMode),
+             {{.m = 3, .n = 17, .k = least_k_},
+              {.m = tokens + 1, .n = 16, .k = 128 + least_k_},
+              {.m = 2, .n = 21, .k = 256 + least_k_, .split_k = 2}},
+             2);
+  }
+
+  // Finding a tile's expert does not depend on the recipe.
+  void add_routings() {
+    const TileShape shape = shape_of(device_.architecture, *kernel_);
+    const int tokens = shape.tokens;
+    constexpr int kLeast = std::numeric_limits<int32_t>::min();
+    constexpr int kMost = std::numeric_limits<int32_t>::max();
+    for (const int split_k : {1, 2}) {
+      const GemmSpec gemm = {.m = 20, .n = 18, .k = 144, .split_k = split_k};
+      add_grouped({.gemm = draw(gemm), .offsets = {0, 0}});
+      add_grouped({.gemm = draw(gemm), .offsets = {-5, 7, 2, kLeast, 9, kMost, 3, 25}});
+      GemmSpec panels = {.m = 11, .n = 264, .k = 144, .b = permuted(1, 1), .split_k = split_k};
+      panels.small_panels = true;
+      if (tokens == 64) add_grouped({.gemm = draw(panels), .offsets = {2, 9}});
+    }
+    if (tokens != 16) return;
+    add_grouped({.gemm = draw({.m = 10 * tokens, .n = shape.rows() + 8, .k = 16, .out_padding = 5}),
+                 .offsets = {1, 9 * tokens + 2, 10 * tokens},
+                 .blocks = 8});
+    // Experts on both sides of where lanes and rounds of the search meet. The others' offsets fall.
+    for (const int split_k : {1, 2}) {
+      std::vector<int32_t> offsets(600);
+      int end = 0;
+      for (const int expert : {3, 4, 7, 8, 255, 256, 511, 599}) {
+        offsets[expert] = end += expert == 8 ? tokens + 1 : 2;
+      }
+      add_grouped({.gemm = draw({.m = end + 1, .n = 9, .k = 144, .split_k = split_k}),
+                   .offsets = offsets,
+                   .blocks = 4});
+    }
+  }
+
+  void add_planned_groups() {
+    const Format fp8 = format_of(Math::kFp8, device_.architecture);
+    const auto grouped = [&](const GemmSpec& gemm, Format a, Format b, int64_t gap = 0) {
+      add_grouped({.gemm = draw(gemm, a, b), .offsets = {3, 3, gemm.m - 2}, .gap = gap});
+    };
+    grouped({.m = 7, .n = 20, .k = 0, .split_k = 0}, fp8, fp8);
+    grouped({.m = 9, .n = 32, .k = 4096, .b = kPreshuffled, .split_k = 0}, fp8, fp8);
+    grouped({.m = 9, .n = 32, .k = 128, .split_k = 0}, fp8, fp8, 2);
+    grouped({.m = 150, .n = 64, .k = 256, .b = permuted(1, 1), .split_k = 0}, kBFloat16, kFp4);
+    grouped(batch_invariant({.m = 30, .n = 32, .k = 1024, .split_k = 0}), kInt8, kInt8);
+    grouped(batch_invariant({.m = 30, .n = 32, .k = 1024, .split_k = 0}), kBFloat16, kInt4);
+    for (const int split_k : {1, 2}) {
+      GemmSpec far = draw({.m = 5, .n = 16, .k = 256, .split_k = split_k}, kBFloat16, kInt4);
+      far.b_scale = {.row_shift = 0, .k_shift = 7};
+      far.b_zero = {.format = kUInt8, .row_shift = 0, .k_shift = 7};
+      far.bias = {.row_shift = 0};
+      far.out_format = kFloat32;
+      add_grouped({.gemm = far, .offsets = {0, 0, 0, 5}, .gap = int64_t{1} << 32});
+    }
+
+    // Layouts, empty and ragged K, and more entries than one kernel's arguments hold.
+    std::vector<GemmSpec> mixed = {{.m = 70, .n = 40, .k = 256, .b = kPreshuffled, .split_k = 0},
+                                   {.m = 3, .n = 5, .k = 0, .split_k = 0},
+                                   {.m = 1, .n = 64, .k = 128, .b = permuted(1, 1), .split_k = 0},
+                                   {.m = 4, .n = 9, .k = 70, .split_k = 0},
+                                   {.m = 2, .n = 16, .k = 4096, .split_k = 0}};
+    add_list(draw(kListMode, fp8, fp8), mixed);
+    add_list(draw(batch_invariant(kListMode), kBFloat16, kInt4), mixed);
+    std::vector<GemmSpec> many;
+    for (int i = 0; i < 25; ++i) {
+      many.push_back(
+          {.m = 1 + i % 5, .n = 7 + i, .k = 144 + i % 2 * 128, .split_k = 1 + i % 3 / 2});
+    }
+    add_list(draw(kListMode, kInt8, kInt8), many);
+  }
+
+  // Every block has a scale of its own, so that a slice or an expert that takes another's shows.
+  void add_split_groups() {
+    const Format fp8 = format_of(Math::kFp8, device_.architecture);
+    for (const bool column_major : {false, true}) {
+      const GemmSpec gemm = {.m = 12,
+                             .n = 136,
+                             .k = 4 * 128 + 48,
+                             .a = {.format = fp8},
+                             .b = {.format = fp8},
+                             .a_scale = ValuesSpec{kFloat32, 0, 7, column_major},
+                             .b_scale = ValuesSpec{kFloat32, 7, 7},
+                             .split_k = 3,
+                             .data = Data::kGaussian};
+      add_grouped({.gemm = gemm, .offsets = {4, 4, 11}});
+      add_list(gemm, {{.m = 5, .n = 136, .k = gemm.k, .split_k = 3},
+                      {.m = 3, .n = 16, .k = 2 * 128 + 16, .split_k = 2}});
+    }
+  }
+
   Format next_a_format() { return a_formats_[a_turn_++ % a_formats_.size()]; }
   Format next_b_format() { return b_formats_[b_turn_++ % b_formats_.size()]; }
 
@@ -215,22 +332,44 @@ class CaseList {
     }
   }
 
-  void add(const GemmSpec& spec) { add(spec, next_a_format(), next_b_format()); }
+  GemmSpec draw(const GemmSpec& spec) { return draw(spec, next_a_format(), next_b_format()); }
 
-  void add(GemmSpec spec, Format a, Format b) {
+  GemmSpec draw(GemmSpec spec, Format a, Format b) {
     spec.kernel = kernel_;
     spec.a.format = a;
     spec.b.format = b;
     if (bits_of(b) == 16 && spec.b.preshuffled) spec.b = {.format = b};
     for (int attempt = 0; attempt < 10000; ++attempt) {
       draw_rest(spec);
-      if (!is_runnable(spec, device_.architecture)) continue;
-      cases_.push_back({name_of(spec), [spec, device = device_, seed = cases_.size()] {
-                          return check(spec, device, seed);
-                        }});
-      return;
+      if (is_runnable(spec, device_.architecture)) return spec;
     }
     throw std::logic_error("the kernel takes no such problem: " + name_of(spec));
+  }
+
+  template <typename Spec>
+  void add_case(const char* kind, const Spec& spec) {
+    cases_.push_back(
+        {text(kind, " ", name_of(spec)),
+         [spec, device = device_, seed = cases_.size()] { return check(spec, device, seed); }});
+  }
+
+  void add(const GemmSpec& spec) { add_case("gemm", draw(spec)); }
+  void add(const GemmSpec& spec, Format a, Format b) { add_case("gemm", draw(spec, a, b)); }
+  void add_grouped(const GroupedSpec& spec) { add_case("grouped", spec); }
+
+  // Each of `shapes` gives its sizes, layout and split, and `mode` the rest.
+  void add_list(const GemmSpec& mode, const std::vector<GemmSpec>& shapes, int blocks = 0) {
+    ListSpec list{.blocks = blocks};
+    for (const GemmSpec& shape : shapes) {
+      GemmSpec& spec = list.gemms.emplace_back(mode);
+      spec.m = shape.m;
+      spec.n = shape.n;
+      spec.k = shape.k;
+      spec.b = shape.b;
+      spec.b.format = mode.b.format;
+      spec.split_k = shape.split_k;
+    }
+    add_case("grouped list", list);
   }
 
   DeviceInfo device_;

@@ -34,6 +34,16 @@ inline uint32_t shuffle_bits(uint32_t bits, int lane) { return simulator::shuffl
 
 inline int wave_uniform(int value) { return value; }
 
+template <typename T>
+const T& arguments_in_place(const T& first) {
+  return first;  // NOLINT(bugprone-return-const-ref-from-parameter): it is a kernel's parameter
+}
+
+template <typename T>
+const T& read_uniform(const T* address) {
+  return *address;
+}
+
 inline void wait_for_prior_kernel() {}
 inline void release_next_kernel() {}
 

@@ -32,6 +32,16 @@ CK_DEVICE uint32_t shuffle_bits(uint32_t bits, int lane) { return __shfl_sync(~0
 
 CK_DEVICE int wave_uniform(int value) { return value; }
 
+template <typename T>
+CK_DEVICE const T& arguments_in_place(const T& first) {
+  return first;  // NOLINT(bugprone-return-const-ref-from-parameter): it is a kernel's parameter
+}
+
+template <typename T>
+CK_DEVICE const T& read_uniform(const T* address) {
+  return *address;
+}
+
 CK_DEVICE void wait_for_prior_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

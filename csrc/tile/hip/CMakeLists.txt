@@ -3,6 +3,8 @@ set_source_files_properties(${tile_sources} PROPERTIES LANGUAGE HIP)
 add_library(ck_tile_hip STATIC ${tile_sources} runtime.cpp)
 # Packed fp32 arithmetic stalls the matrix cores, and costs moves to pair its operands up.
 target_compile_options(ck_tile_hip PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-fno-slp-vectorize>)
+# This pass would hoist the set-up of a tile out of the loop over tiles, at a cost of 25 registers.
+set_source_files_properties(../gemm.cu PROPERTIES COMPILE_OPTIONS "-mllvm;-disable-machine-licm")
 target_compile_definitions(ck_tile_hip PUBLIC __HIP_PLATFORM_AMD__)
 target_include_directories(ck_tile_hip SYSTEM PUBLIC ${TORCH_CK_HIP_INCLUDE_DIR})
 target_link_libraries(ck_tile_hip PUBLIC ck_core hip-lang::host)

@@ -72,6 +72,21 @@ CK_DEVICE uint32_t shuffle_bits(uint32_t bits, int lane) {
 
 CK_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
+// The constant address space selects scalar loads, and marks the pointers in a T as global. The asm
+// keeps the compiler from loading earlier, and then holding all of T in registers.
+template <typename T>
+CK_DEVICE const T& read_uniform(const T* address) {
+  using Constant = const __attribute__((address_space(4))) T*;
+  auto constant = reinterpret_cast<Constant>(reinterpret_cast<uintptr_t>(address));
+  asm volatile("" : "+s"(constant));
+  return *(const T*)constant;
+}
+
+template <typename T>
+CK_DEVICE const T& arguments_in_place(const T& /*first*/) {
+  return read_uniform((const T*)__builtin_amdgcn_kernarg_segment_ptr());
+}
+
 // Kernels on one stream never overlap here.
 CK_DEVICE void wait_for_prior_kernel() {}
 CK_DEVICE void release_next_kernel() {}
