@@ -35,6 +35,23 @@ bool is_supported(const GemmProblem& p) {
          p.a_scale.k_shift >= kBlockKShift && p.b_scale.k_shift >= kBlockKShift;
 }
 
+// The kernel reads the experts' weights as one tall matrix.
+bool is_supported(const GroupedProblem& grouped) {
+  const GemmProblem& p = grouped.first;
+  if (!is_supported(p)) return false;
+  const int64_t last = grouped.experts - 1;
+  const int64_t unit = p.b.preshuffled ? p.b.tile_stride : p.b.row_stride;
+  return grouped.strides.b % unit == 0 &&
+         last * rows_between_experts(grouped) + p.b.stored_rows <= kLargestExtent &&
+         last * grouped.strides.b_scale + p.b_scale.index(p.n - 1, p.k - 1) <= kLargestExtent &&
+         last * grouped.strides.bias + p.bias.index(p.n - 1, 0) <= kLargestExtent;
+}
+
+// The experts that have rows, were each row to choose one at random.
+double likely_experts(int rows, int experts) {
+  return std::max(1.0, -experts * std::expm1(-static_cast<double>(rows) / experts));
+}
+
 bool scales_fit(const GemmProblem& p, const Tile& tile) {
   if (tile.scale_span == 1 || !p.b_scale.varies_along_k()) return true;
   const int mixed_rows = p.b.permutation.is_identity() ? 1 : p.b.permutation.run();
@@ -44,10 +61,10 @@ bool scales_fit(const GemmProblem& p, const Tile& tile) {
 // The time of one call among many in a row. The constants here and in kTiles are fitted to
 // benchmarks/hopper_plans.cu on an H100 SXM, with most weight on choosing the fastest plan.
 float predict_microseconds(const GemmProblem& p, const Device& device, const Plan& plan,
-                           int64_t token_tiles, int64_t tiles) {
+                           int64_t token_tiles, int64_t tiles, double matrices) {
   const Tile& tile = kTiles[plan.tile];
   const double sms = device.clusters[1];
-  const double blocks = plan.blocks;
+  const double blocks = static_cast<double>(std::min<int64_t>(plan.blocks, tiles * plan.slices));
   const double slices = plan.slices;
   const double room = device.clusters[plan.slices] * slices;
   const double sharing = std::ceil(blocks / room);  // blocks on the fullest SM
@@ -65,9 +82,9 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
                       (plan.paired ? 0.984 : 1);
 
   // Memory reaches its speed only with enough weights on their way, spread evenly over the SMs.
-  const double bytes = (static_cast<double>(p.n) + p.m) * p.k + 0.88 * p.m * p.n;
-  const double megabytes_in_flight =
-      blocks / static_cast<double>(token_tiles) * 0.2 / tile.blocks_per_sm() * tile.channels / rows;
+  const double bytes = (matrices * p.n + p.m) * p.k + 0.88 * p.m * p.n;
+  const double megabytes_in_flight = blocks * matrices / static_cast<double>(token_tiles) * 0.2 /
+                                     tile.blocks_per_sm() * tile.channels / rows;
   const double memory =
       bytes / 4.67e6 * (1 + 0.43 * (1 / evenness - 1) + 1.56 / megabytes_in_flight);
 
@@ -87,59 +104,103 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
 // Enough weights to keep memory busy from one kernel's last load to the next one's first. More
 // would only hold up that first load, which queues behind the prefetch.
 constexpr int64_t kPrefetchBytes = 4 << 20;
-constexpr int kLeadSteps = 2;
 
+// `experts` is 0 for a dense problem. With experts, the tiles can only be estimated and bounded.
 template <typename Visit>
-void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
-  if (!is_supported(p)) return;
+void for_each_plan(const GemmProblem& p, int experts, const Device& device, Visit visit) {
   const int64_t sms = device.clusters[1];
+  const double matrices = experts > 1 ? likely_experts(p.m, experts) : 1;
+  const int most_matrices = std::clamp(experts, 1, p.m);
   for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
     const Tile& tile = kTiles[index];
-    const int64_t token_tiles = ceil_div(p.m, tile.tokens);
-    const int64_t tiles = token_tiles * ceil_div<int64_t>(p.b.stored_rows, tile.channels);
-    if (!scales_fit(p, tile) || tiles * kMaxClusterSize > kLargestExtent) continue;
+    const int64_t channel_tiles = ceil_div<int64_t>(p.b.stored_rows, tile.channels);
+    const int64_t most_token_tiles = most_matrices + (p.m - most_matrices) / tile.tokens;
+    const int64_t token_tiles =
+        experts > 1 ? std::llround(std::max(matrices, matrices / 2 + 1.0 * p.m / tile.tokens))
+                    : most_token_tiles;
+    const int64_t most_tiles = most_token_tiles * channel_tiles;
+    const int64_t tiles = token_tiles * channel_tiles;
+    if (!scales_fit(p, tile) || (experts > 0 && !tile.also_grouped) ||
+        most_tiles > kLargestExtent / kMaxClusterSize) {
+      continue;
+    }
     const auto offer = [&](int slices, bool paired, int64_t blocks) {
       const int64_t step_bytes = ceil_div(blocks, token_tiles) * tile.channels * kBlockK;
-      Plan plan{
-          .tile = index,
-          .slices = slices,
-          .paired = paired,
-          .blocks = static_cast<int>(blocks),
-          .prefetch_steps = p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1,
-          .lead_steps = kLeadSteps};
-      plan.microseconds = predict_microseconds(p, device, plan, token_tiles, tiles);
+      Plan plan{.tile = index,
+                .slices = slices,
+                .paired = paired,
+                .blocks = static_cast<int>(blocks),
+                .prefetch_steps =
+                    p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1};
+      plan.microseconds = predict_microseconds(p, device, plan, token_tiles, tiles, matrices);
       visit(plan);
     };
     if (p.split_k <= 1) {
-      offer(1, false, std::min(tiles, sms));
-      if (tile.blocks_per_sm() == 2 && tiles > sms) offer(1, false, std::min(tiles, 2 * sms));
-      if (tile.math_groups() == 2 && token_tiles % 2 == 0 && device.clusters[2] > 0) {
+      offer(1, false, std::min(most_tiles, sms));
+      if (tile.blocks_per_sm() == 2 && most_tiles > sms)
+        offer(1, false, std::min(most_tiles, 2 * sms));
+      if (tile.math_groups() == 2 && experts == 0 && token_tiles % 2 == 0 &&
+          device.clusters[2] > 0) {
         offer(1, true, std::min(tiles, int64_t{2} * device.clusters[2]));
       }
     }
     for (int slices = 2; slices <= std::min(k_blocks(p.k), kMaxClusterSize); ++slices) {
       const int64_t resident = int64_t{device.clusters[slices]} * tile.blocks_per_sm();
       if (p.split_k == 0 ? tiles <= resident : p.split_k == slices && resident > 0) {
-        offer(slices, false, tiles * slices);
+        offer(slices, false, most_tiles * slices);
       }
     }
   }
 }
 
-}  // namespace
+template <typename Visit>
+void for_each_plan(const GemmProblem& problem, const Device& device, Visit visit) {
+  if (is_supported(problem)) for_each_plan(problem, 0, device, visit);
+}
 
-std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device) {
+template <typename Visit>
+void for_each_plan(const GroupedProblem& problem, const Device& device, Visit visit) {
+  if (is_supported(problem)) for_each_plan(problem.first, problem.experts, device, visit);
+}
+
+template <typename Problem>
+std::vector<Plan> all_plans(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
   for_each_plan(problem, device, [&](const Plan& plan) { plans.push_back(plan); });
   return plans;
 }
 
-std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device) {
+template <typename Problem>
+std::optional<Plan> fastest_plan(const Problem& problem, const Device& device) {
   std::optional<Plan> best;
   for_each_plan(problem, device, [&](const Plan& plan) {
     if (!best || plan.microseconds < best->microseconds) best = plan;
   });
   return best;
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device) {
+  return all_plans(problem, device);
+}
+
+std::vector<Plan> candidate_plans(const GroupedProblem& problem, const Device& device) {
+  return all_plans(problem, device);
+}
+
+std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device) {
+  return fastest_plan(problem, device);
+}
+
+std::optional<Plan> best_plan(const GroupedProblem& problem, const Device& device) {
+  return fastest_plan(problem, device);
+}
+
+int64_t rows_between_experts(const GroupedProblem& problem) {
+  const Operand& b = problem.first.b;
+  return b.preshuffled ? problem.strides.b / b.tile_stride * kTileRows
+                       : problem.strides.b / b.row_stride;
 }
 
 }  // namespace torch_ck::hopper

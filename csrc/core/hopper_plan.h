@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/grouped.h"
 #include "core/problem.h"
 
 namespace torch_ck::hopper {
@@ -19,24 +20,36 @@ struct Tile {
   bool decode;              // weights take wgmma's 64-row side and tokens its flexible side
   int scale_span;           // channels that must share a scale that varies along K
   float step_microseconds;  // for one K block, with the SM to itself
+  bool also_grouped = false;
 
   [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
   // Small blocks leave half of the SM free for the next kernel to start in.
   [[nodiscard]] constexpr int blocks_per_sm() const { return math_groups() == 1 ? 2 : 1; }
 };
 
-inline constexpr std::array<Tile, 11> kTiles = {{
+inline constexpr std::array<Tile, 22> kTiles = {{
     {8, 64, true, 64, 0.111F},
     {16, 64, true, 64, 0.113F},
     {16, 128, true, 64, 0.189F},
     {32, 64, true, 64, 0.137F},
     {64, 64, true, 1, 0.3F},
-    {64, 64, false, 64, 0.156F},
-    {64, 128, false, 128, 0.259F},
-    {128, 64, false, 64, 0.191F},
-    {128, 128, false, 128, 0.306F},
-    {128, 192, false, 64, 0.442F},
-    {128, 256, false, 128, 0.565F},
+    {64, 32, false, 32, 0.104F},
+    {64, 48, false, 16, 0.130F},
+    {64, 64, false, 64, 0.155F, true},
+    {64, 80, false, 16, 0.181F},
+    {64, 96, false, 32, 0.207F},
+    {64, 128, false, 128, 0.258F, true},
+    {128, 64, false, 64, 0.192F},
+    {128, 80, false, 16, 0.208F},
+    {128, 96, false, 32, 0.237F},
+    {128, 112, false, 16, 0.270F},
+    {128, 128, false, 128, 0.302F, true},
+    {128, 144, false, 16, 0.335F},
+    {128, 160, false, 32, 0.368F},
+    {128, 176, false, 16, 0.401F},
+    {128, 192, false, 64, 0.434F},
+    {128, 224, false, 32, 0.499F},
+    {128, 256, false, 128, 0.565F, true},
 }};
 
 struct Device {
@@ -50,13 +63,17 @@ struct Plan {
   bool paired = false;     // two blocks share each weight tile by multicast; needs one slice
   int blocks = 0;          // in the grid
   int prefetch_steps = 0;  // K blocks of weights that a block pulls into L2 before it may read
-  int lead_steps = 0;      // K blocks still to load when a block lets the next kernel start
   float microseconds = 0;  // predicted
 };
 
 // Every plan that can run the problem; none if it belongs to the tile engine.
 std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device);
+std::vector<Plan> candidate_plans(const GroupedProblem& problem, const Device& device);
 
 std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device);
+std::optional<Plan> best_plan(const GroupedProblem& problem, const Device& device);
+
+// Rows from one expert's weights to the next one's, for a problem that has a plan.
+int64_t rows_between_experts(const GroupedProblem& problem);
 
 }  // namespace torch_ck::hopper

@@ -12,6 +12,8 @@ struct DecodeConfig {
   static constexpr int kTokens = tokens;
   static constexpr int kChannels = channels;
   static constexpr int kScaleSpan = scale_span;
+  static constexpr bool kDecode = true;
+  static constexpr bool kGrouped = false;
   static constexpr int kMathGroups = 1;
   static constexpr int kParts = channels / kWgmmaRows;
   __device__ static int token_in_slot(int slot) { return slot; }
@@ -43,7 +45,7 @@ __device__ void store_tile(const Arguments& args, const Inbox& inbox, Origin ori
     store_transposed<kFormat>(args, origin.token + vector % kPartVectors * 8 + lane_index() % 4 * 2,
                               origin.channel + vector / kPartVectors * kWgmmaRows + row, values);
   };
-  if (args.slices == 1) {
+  if (args.slices.value == 1) {
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       store(vector, warp * 16 + lane_index() / 4, vector_of(sums, vector));
@@ -70,7 +72,8 @@ struct DecodeProduct {
 };
 
 template <typename Config>
-__device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
+  requires(Config::kDecode)
+__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   using Position = typename Pipeline<Config>::Position;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kTokens / 2;
@@ -126,8 +129,8 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
   };
 
   Position at;
-  for (int tile = work.first; tile < work.end; tile += work.stride) {
-    const Origin origin = origin_of<Config>(args, tile);
+  Origin origin;
+  for (int tile = work.first; DenseTiles<Config>(args).locate(tile, origin); tile += work.stride) {
     const auto column_of = [&](int i) {
       return min(args.permutation.column_of(origin.channel + channel_of(i)), args.n - 1);
     };
@@ -138,8 +141,10 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
            [&](int i) { return index_in(args.channel_scale, column_of(i)); });
     gather(biases, args.bias, 0.0F, [&](int i) { return index_in(args.bias, column_of(i)); });
 
-    overlap_steps<Product>(work.steps.end - work.steps.begin, at, start, finish,
-                           [&] { clear(sums); });
+    overlap_steps<Product>(at, start, finish, [&] {
+      clear(sums);
+      return work.steps.end - work.steps.begin;
+    });
 
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -149,25 +154,10 @@ __device__ void multiply_decode(const Arguments& args, Pipeline<Config>& pipelin
         sums[part][i] = sums[part][i] * channel_scales[own] + (work.rank == 0 ? biases[own] : 0.0F);
       }
     }
-    if (args.slices > 1) inbox.exchange(warp, sums);
+    if (args.slices.value > 1) inbox.exchange(warp, sums);
     with_format(args.out.format, [&](auto format) {
       store_tile<decltype(format)::value>(args, inbox, origin, warp, sums);
     });
-  }
-}
-
-template <typename Config>
-__global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
-    decode_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::of_this_block();
-  const int warp = warp_index();
-  if (warp < kGroupWarps) {
-    setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
-    pipeline.load(args, warp);
-  } else {
-    pipeline.set_up(args, warp - kGroupWarps);
-    setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
-    multiply_decode(args, pipeline, warp - kGroupWarps);
   }
 }
 

@@ -14,12 +14,12 @@ inline constexpr int kBoxBytes = kBoxTokens * kBoxChannels * 2;
 // Combines each sum with a value of its channel. The eight lanes that share channels load an eighth
 // each and pass them round.
 template <int kCount, typename Combine>
-__device__ void apply_by_channel(const Arguments& args, const BlockValues& values, int channel,
-                                 float (&sums)[kCount], Combine combine) {
-  float own[kCount / 16];
+__device__ void apply_by_channel(const Arguments& args, const BlockValues& values, uint32_t first,
+                                 int channel, float (&sums)[kCount], Combine combine) {
+  float own[2 * ceil_div(2 * kCount, kBoxChannels)];
   gather(own, values, 0.0F, [&](int i) {
     const int row = channel + i / 2 * kBoxChannels + lane_index() * 2 + i % 2;
-    return index_in(values, min(args.permutation.column_of(row), args.n - 1));
+    return first + index_in(values, min(args.permutation.column_of(row), args.n - 1));
   });
 #pragma unroll
   for (int vector = 0; vector < kCount / 4; ++vector) {
@@ -34,50 +34,95 @@ __device__ void apply_by_channel(const Arguments& args, const BlockValues& value
 }
 
 template <int kCount>
-__device__ void scale_and_bias(const Arguments& args, int channel, bool with_bias,
+__device__ void scale_and_bias(const Arguments& args, int expert, int channel, bool with_bias,
                                float (&sums)[kCount]) {
   if (args.channel_scale.present()) {
-    apply_by_channel(args, args.channel_scale, channel, sums,
+    apply_by_channel(args, args.channel_scale, expert * args.experts.scale_stride, channel, sums,
                      [](float x, float y) { return x * y; });
   }
   if (args.bias.present() && with_bias) {
-    apply_by_channel(args, args.bias, channel, sums, [](float x, float y) { return x + y; });
+    apply_by_channel(args, args.bias, expert * args.experts.bias_stride, channel, sums,
+                     [](float x, float y) { return x + y; });
   }
 }
 
 // Stores one vector of accumulators: two adjacent stored rows, for `token` and 8 more.
-__device__ inline void store_vector(const Arguments& args, int token, int channel, float4 values) {
+__device__ inline void store_vector(const Arguments& args, int token, int token_end, int channel,
+                                    float4 values) {
   const int column = static_cast<int>(args.permutation.column_of(channel));
   const int next = 1 << args.permutation.log2_repeats;
   with_format(args.out.format, [&](auto format) {
     auto* const first = element_at<decltype(format)::value>(args.out, token, column);
     auto* const second = first + 8 * args.out.row_stride;
-    if (token < args.m && column < args.n) first[0] = values.x;
-    if (token < args.m && column + next < args.n) first[next] = values.y;
-    if (token + 8 < args.m && column < args.n) second[0] = values.z;
-    if (token + 8 < args.m && column + next < args.n) second[next] = values.w;
+    if (token < token_end && column < args.n) first[0] = values.x;
+    if (token < token_end && column + next < args.n) first[next] = values.y;
+    if (token + 8 < token_end && column < args.n) second[0] = values.z;
+    if (token + 8 < token_end && column + next < args.n) second[next] = values.w;
   });
 }
 
-template <Format kFormat, int kBoxes, int kCount>
+// Writes `kChunks` chunks of 16 bytes to each row of a box, under TMA's 128-byte swizzle.
+template <Format kFormat, int kChunks>
+__device__ void stage_box(uint8_t* box, const float* sums) {
+  const int row = lane_index() % kBoxTokens;
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; chunk += 2) {
+    const float* eight = sums + chunk * 4;
+    const int swizzled_chunk = (chunk + lane_index() / kBoxTokens) ^ (row % 8);
+    stmatrix_x4(shared_address(box) + row * 128 + swizzled_chunk * kChunkBytes,
+                {pack_pair(kFormat, eight[0], eight[1]), pack_pair(kFormat, eight[2], eight[3]),
+                 pack_pair(kFormat, eight[4], eight[5]), pack_pair(kFormat, eight[6], eight[7])});
+  }
+}
+
+// For a box that ends short of its size inside the output, where TMA would not clip it.
+template <int kChunks>
+__device__ void copy_box(const Arguments& args, Origin origin, int first_channel,
+                         const uint8_t* box) {
+#pragma unroll
+  for (int i = 0; i < kChunks * kBoxTokens; i += kWarpSize) {
+    const int row = (i + lane_index()) / kChunks;
+    const int chunk = (i + lane_index()) % kChunks;
+    const int channel = origin.channel + first_channel + chunk * 8;
+    const uint4 values = reinterpret_cast<const uint4*>(box)[row * 8 + (chunk ^ row % 8)];
+    if (origin.token + row < origin.token_end && channel < args.n) {
+      *reinterpret_cast<uint4*>(
+          element_at<Format::kBFloat16>(args.out, origin.token + row, channel)) = values;
+    }
+  }
+}
+
+template <Format kFormat, typename Config, int kCount>
 __device__ void store_boxes(const Arguments& args, Origin origin, uint8_t* staging,
                             const float (&sums)[kCount]) {
-  const int row = lane_index() % 16;
-#pragma unroll
-  for (int first = 0; first < kCount / 32; first += kBoxes) {
+  constexpr int kBoxSums = kBoxChannels / 2;
+  constexpr int kWholeBoxes = kCount / kBoxSums;
+  constexpr int kBoxes = Config::kWarpBoxes;
+  const auto wait_for_staging = [] {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
     __syncwarp();
+  };
+  if constexpr (constexpr int kChunks = kCount % kBoxSums / 4; kChunks > 0) {
+    wait_for_staging();
+    stage_box<kFormat, kChunks>(staging, &sums[kWholeBoxes * kBoxSums]);
+    __syncwarp();
+    copy_box<kChunks>(args, origin, kWholeBoxes * kBoxChannels, staging);
+  }
 #pragma unroll
-    for (int i = 0; i < kBoxes * 4; ++i) {
-      const float* eight = &sums[first * 32 + i * 8];
-      const int swizzled_chunk = (i % 4 * 2 + lane_index() / 16) ^ (row % 8);
-      stmatrix_x4(shared_address(staging) + i / 4 * kBoxBytes + row * 128 + swizzled_chunk * 16,
-                  {pack_pair(kFormat, eight[0], eight[1]), pack_pair(kFormat, eight[2], eight[3]),
-                   pack_pair(kFormat, eight[4], eight[5]), pack_pair(kFormat, eight[6], eight[7])});
+  for (int first = 0; first < kWholeBoxes; first += kBoxes) {
+    wait_for_staging();
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      stage_box<kFormat, 8>(staging + box * kBoxBytes, &sums[(first + box) * kBoxSums]);
     }
     ptx::fence_proxy_async(ptx::space_shared);
     __syncwarp();
-    if (elect_sync()) {
+    if (Config::kGrouped && origin.token + kBoxTokens > origin.token_end) {
+#pragma unroll 1
+      for (int box = 0; box < kBoxes; ++box) {
+        copy_box<8>(args, origin, (first + box) * kBoxChannels, staging + box * kBoxBytes);
+      }
+    } else if (elect_sync()) {
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         const int32_t coordinates[] = {origin.channel + (first + box) * kBoxChannels, origin.token,
@@ -102,12 +147,12 @@ __device__ void store_vectors(const Arguments& args, Origin origin, uint8_t* sta
     for (int first = 0; first < kCount / 4; first += kRound) {
       if (vector != first) continue;
 #pragma unroll
-      for (int i = 0; i < kRound; ++i) {
+      for (int i = 0; i < lesser(kRound, kCount / 4 - first); ++i) {
         const float* four = &sums[(first + i) * 4];
         own[i * kWarpSize] = swap_neighbours({four[0], four[1], four[2], four[3]});
       }
     }
-    store_vector(args, origin.token + lane_index() / 4,
+    store_vector(args, origin.token + lane_index() / 4, origin.token_end,
                  origin.channel + vector * 8 + lane_index() % 4 * 2,
                  swap_neighbours(own[vector % kRound * kWarpSize]));
   }
@@ -118,15 +163,16 @@ template <typename Config, int kCount>
 __device__ void store_part(const Arguments& args, Pipeline<Config>& pipeline, int warp,
                            Origin origin, int part, float (&sums)[kCount]) {
   origin.token += warp * kBoxTokens;
+  if (origin.token >= origin.token_end) return;
   origin.channel += part * Config::kPartChannels;
   uint8_t* const staging = pipeline.epilogue + warp * Config::kWarpBoxes * kBoxBytes;
-  scale_and_bias(args, origin.channel, true, sums);
+  scale_and_bias(args, origin.expert, origin.channel, true, sums);
   if (!args.store_by_tma) {
     store_vectors(args, origin, staging, sums);
   } else if (args.out.format == Format::kBFloat16) {
-    store_boxes<Format::kBFloat16, Config::kWarpBoxes>(args, origin, staging, sums);
+    store_boxes<Format::kBFloat16, Config>(args, origin, staging, sums);
   } else {
-    store_boxes<Format::kFloat16, Config::kWarpBoxes>(args, origin, staging, sums);
+    store_boxes<Format::kFloat16, Config>(args, origin, staging, sums);
   }
 }
 
@@ -137,7 +183,8 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
                                  int warp, Origin origin, float (&sums)[kParts][kCount]) {
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
-    scale_and_bias(args, origin.channel + part * Config::kPartChannels, rank == 0, sums[part]);
+    scale_and_bias(args, origin.expert, origin.channel + part * Config::kPartChannels, rank == 0,
+                   sums[part]);
   }
   auto inbox = pipeline.inbox(args, rank);
   constexpr int kVectors = decltype(inbox)::kVectors;
@@ -152,7 +199,8 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
     inbox.add_up(totals, vector, item / kVectors, 0);
     if (!args.store_by_tma) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) store_vector(args, token, channel + 2 * i, totals[i]);
+      for (int i = 0; i < 4; ++i)
+        store_vector(args, token, origin.token_end, channel + 2 * i, totals[i]);
     } else if (channel < args.n) {
       uint32_t rows[2][4];
 #pragma unroll
@@ -162,12 +210,34 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (token + 8 * r >= args.m) continue;
+        if (token + 8 * r >= origin.token_end) continue;
         *reinterpret_cast<uint4*>(element_at<Format::kBFloat16>(
             args.out, token + 8 * r, channel)) = {rows[r][0], rows[r][1], rows[r][2], rows[r][3]};
       }
     }
   }
+}
+
+// The math warps of the whole grid write zeros to the rows that no expert has.
+template <typename Config>
+__device__ int count_tiles_and_clear_rest(const Arguments& args, int warp) {
+  constexpr int kWarps = Pipeline<Config>::kMathWarps;
+  GroupedTiles<Config> tiles(args);
+  tiles.take_all_experts();
+  const int halves = bits_of(args.out.format) / 16;  // of a 32-bit word, to an element
+#pragma unroll 1
+  for (int64_t row = tiles.rows_so_far() + int64_t{blockIdx.x} * kWarps + warp; row < args.m;
+       row += int64_t{gridDim.x} * kWarps) {
+    auto* const start = static_cast<uint16_t*>(args.out.data) + row * args.out.row_stride * halves;
+    if (args.store_by_tma) {
+      for (int i = lane_index(); i < args.n / 8; i += kWarpSize) {
+        reinterpret_cast<uint4*>(start)[i] = {};
+      }
+    } else {
+      for (int64_t i = lane_index(); i < int64_t{args.n} * halves; i += kWarpSize) start[i] = 0;
+    }
+  }
+  return tiles.tiles_so_far();
 }
 
 }  // namespace torch_ck::hopper

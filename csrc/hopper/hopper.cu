@@ -5,43 +5,66 @@
 #include "hopper/decode.cuh"
 #include "hopper/hopper.h"
 #include "hopper/launch.cuh"
+#include "hopper/loads.cuh"
 #include "hopper/prefill.cuh"
 #include "tile/per_device.h"
 
 namespace torch_ck::hopper {
 namespace {
 
+template <typename Config>
+__global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
+    fp8_kernel(const __grid_constant__ Arguments args) {
+  auto& pipeline = Pipeline<Config>::of_this_block();
+  const int warp = warp_index();
+  if (__builtin_expect(warp < kGroupWarps, 1)) {
+    setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
+    load(args, pipeline, warp);
+  } else {
+    prefetch<Config>(args, warp - kGroupWarps);
+    pipeline.wait_for_set_up(args);
+    setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
+    pipeline.wait_for_cluster(args);
+    multiply(args, pipeline, warp - kGroupWarps);
+  }
+}
+
 struct Kernel {
-  void (*function)(Arguments);
+  void (*function)(Arguments);  // null if the tile has none
   int threads;
   int shared_bytes;
 };
 
-template <size_t kIndex>
+template <bool kGrouped, size_t kIndex>
 Kernel kernel_for_tile() {
   constexpr Tile kTile = kTiles[kIndex];
-  if constexpr (kTile.decode) {
-    using Config = DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>;
-    return {decode_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
+  using Config =
+      std::conditional_t<kTile.decode, DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>,
+                         PrefillConfig<kTile.tokens, kTile.channels, kTile.scale_span, kGrouped>>;
+  if constexpr (kGrouped && !kTile.also_grouped) {
+    return {};
   } else {
-    using Config = PrefillConfig<kTile.tokens, kTile.channels, kTile.scale_span>;
-    return {prefill_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
+    return {fp8_kernel<Config>, Pipeline<Config>::kThreads, sizeof(Pipeline<Config>)};
   }
 }
 
-template <size_t... kIndices>
+template <bool kGrouped, size_t... kIndices>
 std::array<Kernel, sizeof...(kIndices)> kernels_for_tiles(
     std::index_sequence<kIndices...> /*all*/) {
-  return {kernel_for_tile<kIndices>()...};
+  return {kernel_for_tile<kGrouped, kIndices>()...};
 }
 
-const auto kKernels = kernels_for_tiles(std::make_index_sequence<kTiles.size()>());
+const auto kKernels = kernels_for_tiles<false>(std::make_index_sequence<kTiles.size()>());
+const auto kGroupedKernels = kernels_for_tiles<true>(std::make_index_sequence<kTiles.size()>());
 
 Device prepare(int index) {
-  for (const Kernel& kernel : kKernels) {
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kernel.shared_bytes),
-          "give a kernel its shared memory");
+  for (const auto& kernels : {kKernels, kGroupedKernels}) {
+    for (const Kernel& kernel : kernels) {
+      if (kernel.function == nullptr) continue;
+      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 kernel.shared_bytes),
+            "give a kernel its shared memory");
+    }
   }
   Device device;
   check(cudaDeviceGetAttribute(&device.clusters[1], cudaDevAttrMultiProcessorCount, index),
@@ -79,7 +102,14 @@ bool tma_can_write(const GemmProblem& problem) {
          (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % kChunkBytes == 0;
 }
 
-Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
+ByteRange bytes_of(const BlockValues& values, const GemmProblem& problem) {
+  const int64_t count = values.present() ? values.index(problem.n - 1, problem.k - 1) + 1 : 0;
+  return {static_cast<const uint8_t*>(values.data), count * bits_of(values.format) / 8};
+}
+
+// `weights` are the problem's own, or those of all experts.
+Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Operand& weights,
+                        int short_rows) {
   const Tile& tile = kTiles[plan.tile];
   const bool once_per_channel =
       !problem.b_scale.varies_along_k() && problem.b_scale.row_shift != kWholeAxis;
@@ -90,27 +120,28 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
       .paired = plan.paired,
       .store_by_tma = !tile.decode && tma_can_write(problem),
       .weights_are_read_once = token_tiles == 1,
-      .slices = plan.slices,
+      .m = problem.m,
+      .short_rows = short_rows,
       .tiles = token_tiles * channel_tiles,
       .steps = k_blocks(problem.k),
-      .prefetch_steps = plan.prefetch_steps,
-      .lead_steps = plan.lead_steps,
+      .slices = Divisor::of(plan.slices),
       .bands = Bands::of(token_tiles, channel_tiles),
-      .m = problem.m,
       .n = problem.n,
+      .prefetch_steps = plan.prefetch_steps,
       .run = Divisor::of(run_of_pairs(tile.math_groups() * kGroupWarps, plan.slices)),
       .permutation = problem.b.permutation,
-      .weight_layout = problem.b.preshuffled ? chunk_columns(tile.channels) : swizzled_rows(),
       .token_scale = problem.a_scale,
       .weight_scale = once_per_channel ? BlockValues{} : problem.b_scale,
       .channel_scale = once_per_channel ? problem.b_scale : BlockValues{},
       .bias = problem.bias,
+      .weight_layout = problem.b.preshuffled ? chunk_columns(tile.channels) : swizzled_rows(),
       .out = problem.out,
-      .weights = operand_map(problem.b, problem.k, tile.channels, plan.paired ? 2 : 1)};
-  if (problem.m >= tile.tokens) args.tokens = operand_map(problem.a, problem.k, tile.tokens, 1);
-  if (const int rows = problem.m % tile.tokens; rows != 0) {
-    args.last_tokens = operand_map(problem.a, problem.k, rows, 1);
-  }
+      .prefetched = {bytes_of(problem.b_scale, problem), bytes_of(problem.bias, problem)},
+      .experts = {.channel_tiles = channel_tiles},
+      .weights = operand_map(weights, problem.k, tile.channels, plan.paired ? 2 : 1)};
+  if (problem.a_scale.row_shift == kWholeAxis) args.token_scale.row_stride = 0;
+  if (problem.m > short_rows) args.tokens = operand_map(problem.a, problem.k, tile.tokens, 1);
+  if (short_rows > 0) args.short_tokens = operand_map(problem.a, problem.k, short_rows, 1);
   for (int slice = 0; slice < plan.slices; ++slice) {
     args.slice_starts[slice + 1] = k_slice(args.steps, plan.slices, slice).end;
   }
@@ -125,6 +156,12 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan) {
   return args;
 }
 
+void launch(const Kernel& kernel, const Plan& plan, const Arguments& args, void* stream) {
+  const Launch launch(plan.blocks, kernel.threads, kernel.shared_bytes,
+                      plan.paired ? 2 : plan.slices, stream);
+  check(cudaLaunchKernelEx(launch.config(), kernel.function, args), "launch a kernel");
+}
+
 }  // namespace
 
 const Device& prepared_device(int device) {
@@ -135,11 +172,25 @@ const Device& prepared_device(int device) {
 }
 
 void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream) {
-  const Kernel& kernel = kKernels[plan.tile];
-  const Launch launch(plan.blocks, kernel.threads, kernel.shared_bytes,
-                      plan.paired ? 2 : plan.slices, stream);
-  check(cudaLaunchKernelEx(launch.config(), kernel.function, arguments_for(problem, plan)),
-        "launch a kernel");
+  const int last_rows = problem.m % kTiles[plan.tile].tokens;
+  launch(kKernels[plan.tile], plan, arguments_for(problem, plan, problem.b, last_rows), stream);
+}
+
+void quant_gemm(const GroupedProblem& problem, const Plan& plan, void* stream) {
+  const GemmProblem& first = problem.first;
+  const int64_t weight_rows = rows_between_experts(problem);
+  Operand weights = first.b;
+  weights.stored_rows += (problem.experts - 1) * weight_rows;
+  const int short_rows = lesser(first.m, kTiles[plan.tile].tokens / 4);
+  Arguments args = arguments_for(first, plan, weights, short_rows);
+  args.prefetched[0] = args.prefetched[1] = {};
+  args.experts = {.offsets = problem.offsets,
+                  .count = problem.experts,
+                  .channel_tiles = args.experts.channel_tiles,
+                  .weight_rows = static_cast<int>(weight_rows),
+                  .scale_stride = static_cast<uint32_t>(problem.strides.b_scale),
+                  .bias_stride = static_cast<uint32_t>(problem.strides.bias)};
+  launch(kGroupedKernels[plan.tile], plan, args, stream);
 }
 
 }  // namespace torch_ck::hopper

@@ -11,5 +11,6 @@ const Device& prepared_device(int device);
 
 // Runs one of the planner's plans, on a prepared device.
 void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream);
+void quant_gemm(const GroupedProblem& problem, const Plan& plan, void* stream);
 
 }  // namespace torch_ck::hopper

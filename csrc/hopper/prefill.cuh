@@ -10,17 +10,19 @@
 
 namespace torch_ck::hopper {
 
-template <int tokens, int channels, int scale_span>
+template <int tokens, int channels, int scale_span, bool grouped>
 struct PrefillConfig {
   static constexpr int kTokens = tokens;
   static constexpr int kChannels = channels;
   static constexpr int kScaleSpan = scale_span;
+  static constexpr bool kDecode = false;
+  static constexpr bool kGrouped = grouped;
   static constexpr int kMathGroups = tokens / kWgmmaRows;
   // Sums and products together may take 192 registers.
   static constexpr bool kTwoProducts = channels <= 128 && kMathGroups == 2;
   static constexpr int kParts = channels > 192 ? 2 : 1;
   static constexpr int kPartChannels = channels / kParts;
-  static constexpr int kWarpBoxes = kMathGroups == 1 ? 1 : kPartChannels / kBoxChannels;
+  static constexpr int kWarpBoxes = kMathGroups == 1 ? 1 : greater(1, kPartChannels / kBoxChannels);
   static constexpr int kEpilogueBytes = kMathGroups * kGroupWarps * kWarpBoxes * kBoxBytes;
 
   // A thread's two tokens are eight apart. Their scales lie side by side, and take one read.
@@ -38,14 +40,16 @@ struct PrefillProduct {
 };
 
 template <typename Config>
-__device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
+  requires(!Config::kDecode)
+__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   using Position = typename Pipeline<Config>::Position;
   using Product = PrefillProduct<Config>;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kPartChannels / 2;
-  constexpr int kSpans = Config::kPartChannels / Config::kScaleSpan;
   constexpr bool kOrdered = Config::kMathGroups == 2 && !Config::kTwoProducts && kParts == 1;
   const Work work(args);
+  const int tiles = Config::kGrouped ? count_tiles_and_clear_rest<Config>(args, warp) : args.tiles;
+  if (Config::kGrouped && work.first >= tiles) return;
   const int steps = work.steps.end - work.steps.begin;
   const int group = warp / kGroupWarps;
   const int slot = pinned(warp * kBoxTokens + lane_index() / 4 * 2);
@@ -63,8 +67,9 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
       product.token_scales =
           *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][slot]);
 #pragma unroll
-      for (int i = 0; i < kParts * kSpans; ++i)
+      for (int i = 0; i < Config::kChannels / Config::kScaleSpan; ++i) {
         product.weight_scales[i] = pipeline.weight_scales[at.stage][i];
+      }
     }
     const uint32_t offset =
         pipeline.weight_offset(at) + part * Config::kPartChannels * weights.row_offset;
@@ -86,7 +91,7 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
     for (int i = 0; i < kCount; ++i) {
       const float token_scale = i / 2 % 2 == 0 ? product.token_scales.x : product.token_scales.y;
       const float scale =
-          token_scale * product.weight_scales[part * kSpans + i * 2 / Config::kScaleSpan];
+          token_scale * product.weight_scales[(part * kCount + i) * 2 / Config::kScaleSpan];
       sums[part][i] += product.values[0][i] * scale;
     }
     if (part == kParts - 1) pipeline.release(at, partner);
@@ -97,7 +102,7 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
   Origin origin = {};
   const auto store_previous = [&](int part) {
     if (tile != work.first) store_part(args, pipeline, warp, origin, part, sums[part]);
-    if (part == kParts - 1) origin = pipeline.origins[at.stage];
+    if (part == kParts - 1) origin = pipeline.origin(args, at);
 #pragma unroll
     for (float& sum : sums[part]) sum = 0;
   };
@@ -115,29 +120,48 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
     at = following;
   };
 
+  // A warpgroup without tokens in a tile only keeps the ring moving after the first step.
+  const auto is_idle = [&] {
+    return Config::kMathGroups == 2 && origin.token + group * kWgmmaRows >= origin.token_end;
+  };
+  const auto skip_steps = [&] {
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step, at.advance()) {
+      pipeline.wait_until_full(at);
+      if (kOrdered) bar_sync(1 + group, 2 * kGroupThreads);
+      if (kOrdered) bar_arrive(2 - group, 2 * kGroupThreads);
+      pipeline.release(at, partner);
+    }
+    known_full = false;
+  };
+
   if (kOrdered && group == 1) bar_arrive(1, 2 * kGroupThreads);
-  cudaGridDependencySynchronize();
+  // A full stage says that the kernel before has finished, so these warps need not ask.
   do {
     if constexpr (Config::kTwoProducts) {
       overlap_steps<Product>(
-          steps, at, [&](Product& product, Position from) { start(product, from, 0); },
+          at, [&](Product& product, Position from) { start(product, from, 0); },
           [&](Product& product, Position from, auto pending) { finish(product, from, pending, 0); },
-          [&] { store_previous(0); });
+          [&] {
+            store_previous(0);
+            return is_idle() ? 1 : steps;
+          });
     } else {
       // The loop turns while a product is under way, so that the tensor cores hide its overhead.
       Product product;
       start_step(product, true);
 #pragma unroll 1
-      for (int step = 1; step < steps; ++step) {
+      for (int left = is_idle() ? 0 : steps - 1; left > 0; --left) {
         finish_step(product);
         start_step(product, false);
       }
       finish_step(product);
     }
+    if (is_idle()) skip_steps();
     tile += work.stride;
-  } while (tile < work.end);
+  } while (tile < tiles);
 
-  if (args.slices > 1) {
+  if (args.slices.value > 1) {
     reduce_and_store(args, pipeline, work.rank, warp, origin, sums);
     return;
   }
@@ -146,21 +170,6 @@ __device__ void multiply_prefill(const Arguments& args, Pipeline<Config>& pipeli
     store_part(args, pipeline, warp, origin, part, sums[part]);
   // Shared memory must outlive the copies that read it.
   ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-}
-
-template <typename Config>
-__global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
-    prefill_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::of_this_block();
-  const int warp = warp_index();
-  if (warp < kGroupWarps) {
-    setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
-    pipeline.load(args, warp);
-  } else {
-    pipeline.set_up(args, warp - kGroupWarps);
-    setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
-    multiply_prefill(args, pipeline, warp - kGroupWarps);
-  }
 }
 
 }  // namespace torch_ck::hopper

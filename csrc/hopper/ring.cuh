@@ -30,11 +30,10 @@ struct Cursor {
 template <int kCount>
 using Pending = std::integral_constant<int, kCount>;
 
-// Runs `steps` K blocks with two products, so that each is started before the last is finished.
-// `meanwhile` runs while the first is under way.
+// Runs K blocks with two products, so that each is started before the last is finished.
+// `meanwhile` runs while the first is under way, and returns how many there are.
 template <typename Product, typename Position, typename Start, typename Finish, typename Meanwhile>
-__device__ void overlap_steps(int steps, Position& at, Start start, Finish finish,
-                              Meanwhile meanwhile) {
+__device__ void overlap_steps(Position& at, Start start, Finish finish, Meanwhile meanwhile) {
   Product even;
   Product odd;
   const auto hand_over = [&](Product& older, Product& newer) {
@@ -44,7 +43,7 @@ __device__ void overlap_steps(int steps, Position& at, Start start, Finish finis
     finish(older, older_at, Pending<1>{});
   };
   start(even, at);
-  meanwhile();
+  int steps = meanwhile();
 #pragma unroll 1
   for (; steps > 2; steps -= 2) {
     hand_over(even, odd);

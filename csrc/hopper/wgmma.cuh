@@ -61,22 +61,29 @@ __device__ void wgmma_wait_group(float (&results)[kParts][kCount]) {
 #define CK_NAMES_4 "%3, %4, %5, %6"
 #define CK_NAMES_8 CK_NAMES_4 ", %7, %8, %9, %10"
 #define CK_NAMES_16 CK_NAMES_8 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define CK_NAMES_32 \
-  CK_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
-#define CK_NAMES_64                                                                  \
-  CK_NAMES_32                                                                        \
-  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
-  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define CK_NAMES_96                                                                  \
-  CK_NAMES_64                                                                        \
-  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
-  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define CK_NAMES_24 CK_NAMES_16 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define CK_NAMES_32 CK_NAMES_24 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define CK_NAMES_40 CK_NAMES_32 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define CK_NAMES_48 CK_NAMES_40 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define CK_NAMES_56 CK_NAMES_48 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define CK_NAMES_64 CK_NAMES_56 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define CK_NAMES_72 CK_NAMES_64 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define CK_NAMES_80 CK_NAMES_72 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define CK_NAMES_88 CK_NAMES_80 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define CK_NAMES_96 CK_NAMES_88 ", %91, %92, %93, %94, %95, %96, %97, %98"
 #define CK_VALUES_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define CK_VALUES_8(i) CK_VALUES_4(i), CK_VALUES_4((i) + 4)
 #define CK_VALUES_16(i) CK_VALUES_8(i), CK_VALUES_8((i) + 8)
-#define CK_VALUES_32(i) CK_VALUES_16(i), CK_VALUES_16((i) + 16)
-#define CK_VALUES_64(i) CK_VALUES_32(i), CK_VALUES_32((i) + 32)
-#define CK_VALUES_96(i) CK_VALUES_64(i), CK_VALUES_32((i) + 64)
+#define CK_VALUES_24(i) CK_VALUES_16(i), CK_VALUES_8((i) + 16)
+#define CK_VALUES_32(i) CK_VALUES_24(i), CK_VALUES_8((i) + 24)
+#define CK_VALUES_40(i) CK_VALUES_32(i), CK_VALUES_8((i) + 32)
+#define CK_VALUES_48(i) CK_VALUES_40(i), CK_VALUES_8((i) + 40)
+#define CK_VALUES_56(i) CK_VALUES_48(i), CK_VALUES_8((i) + 48)
+#define CK_VALUES_64(i) CK_VALUES_56(i), CK_VALUES_8((i) + 56)
+#define CK_VALUES_72(i) CK_VALUES_64(i), CK_VALUES_8((i) + 64)
+#define CK_VALUES_80(i) CK_VALUES_72(i), CK_VALUES_8((i) + 72)
+#define CK_VALUES_88(i) CK_VALUES_80(i), CK_VALUES_8((i) + 80)
+#define CK_VALUES_96(i) CK_VALUES_88(i), CK_VALUES_8((i) + 88)
 
 // d (+)= left[64, 32] * right[n, 32]^T. Warp w, lane l holds in d[4v + 2r + c] the element at row
 // 16w + l / 4 + 8r and column 8v + 2(l % 4) + c.
@@ -90,8 +97,15 @@ __device__ void wgmma_wait_group(float (&results)[kParts][kCount]) {
 CK_WGMMA(8, 4)
 CK_WGMMA(16, 8)
 CK_WGMMA(32, 16)
+CK_WGMMA(48, 24)
 CK_WGMMA(64, 32)
+CK_WGMMA(80, 40)
+CK_WGMMA(96, 48)
+CK_WGMMA(112, 56)
 CK_WGMMA(128, 64)
+CK_WGMMA(144, 72)
+CK_WGMMA(160, 80)
+CK_WGMMA(176, 88)
 CK_WGMMA(192, 96)
 
 // Starts the product of one K block of 128. Tensor cores truncate as they add, so a longer run
