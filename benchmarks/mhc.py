@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import timing
 import torch
-from gemm import H100_LIMITS, SHORTEST_CALL_SECONDS
 from report import print_table
+from runner import H100_LIMITS, SHORTEST_CALL_SECONDS
 from torch import Tensor
 
 import torch_ck
