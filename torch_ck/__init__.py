@@ -5,6 +5,7 @@ from torch_ck import _library  # noqa: F401 (first, so that an old PyTorch gets 
 # isort: split
 from torch_ck import layouts
 from torch_ck._dequantize import dequantize
+from torch_ck._experts import QuantExperts
 from torch_ck._linear import QuantLinear
 from torch_ck._loading import from_pretrained
 from torch_ck._merge import merge_projections
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ColumnParallelLinear",
+    "QuantExperts",
     "QuantLinear",
     "RowParallelLinear",
     "dequantize",

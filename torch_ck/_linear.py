@@ -1,60 +1,25 @@
 """A linear layer on a quantized, preshuffled weight."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from torch_ck import _fnuz, _formats, _layer_checks
-from torch_ck._formats import E8M0_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, block_count, name_of
-from torch_ck._library import TORCH_VERSION
+from torch_ck import _formats, _layer_checks
+from torch_ck._formats import E8M0_DTYPES, SCALE_DTYPES, name_of
+from torch_ck._layer import (
+    QuantLayer,
+    export_garbles_dtypes,
+    require_width,
+    warn_of_missing_gradient,
+)
 from torch_ck._ops import quantize
-from torch_ck._preshuffle import preshuffle, unshuffle
-from torch_ck._registration import QUANT_GEMM, QUANT_GEMM_OUT, QUANTIZE
+from torch_ck._preshuffle import preshuffle
+from torch_ck._registration import QUANT_GEMM, QUANT_GEMM_OUT
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
-_SCALES = ("weight_scale", "input_scale")
-# The op reads these from the shape of the scale, whatever N and K.
-_EVIDENT_BLOCKS = ((128, 128), (1, 128), (1, -1), (-1, -1))
 
-# AOTInductor 2.10 hands a custom op another dtype than it was given. 2.16 is known not to.
-_EXPORT_GARBLES_DTYPES = TORCH_VERSION < (2, 16)
-
-
-def _op_reads_input_groups(k: int, input_group: int, weight_group: int) -> bool:
-    """The op learns of a short last group in `a` only from `b`'s groups, unless they are 128."""
-    return input_group in (-1, 128, weight_group) or input_group >= k or k % input_group == 0
-
-
-def _in_groups_of(size: int, grid: Tensor, own_size: int, k: int) -> Tensor:
-    """Repeats the values of groups of `own_size`. That copies only if a row has several."""
-    if own_size == size:
-        return grid
-    count = block_count(k, size)
-    if grid.shape[-1] == 1:
-        return grid.expand(*grid.shape[:-1], count)
-    return grid.unsqueeze(-1).expand(*grid.shape, own_size // size).flatten(-2)[..., :count]
-
-
-def _as_stored(name: str, given: Tensor, dtype: torch.dtype) -> Tensor:
-    """Brings what the constructor would accept to the state's shape and `dtype`, where exact."""
-    if name == "input_scale":
-        given = given.flatten()
-    elif name in ("weight_scale", "weight_zero") and given.ndim < 2:
-        given = given.reshape(-1, 1)
-    if name in _SCALES and dtype == torch.float32 and given.dtype in SCALE_DTYPES:
-        return _formats.decode_scale(given)
-    if name in _SCALES and dtype == torch.uint8 and given.dtype in E8M0_DTYPES:
-        return given.view(dtype)
-    if name == "input_order" and given.dtype == torch.int32:
-        return given.long()
-    # A bias is cast like any layer's, but `assign=True` must not adopt one that the op refuses.
-    return given.to(dtype) if name == "bias" and given.dtype not in FLOAT_DTYPES else given
-
-
-class QuantLinear(nn.Module):
+class QuantLinear(QuantLayer):
     """`nn.Linear` for inference, on a quantized weight.
 
     `from_linear` quantizes a layer. The constructor takes a weight that is already quantized, and
@@ -74,13 +39,6 @@ class QuantLinear(nn.Module):
         input_order: For each of the weight's columns, the index of its input feature.
     """
 
-    weight: Tensor
-    weight_scale: Tensor
-    weight_zero: Tensor | None
-    input_scale: Tensor | None
-    input_order: Tensor | None
-    bias: Tensor | None
-
     def __init__(
         self,
         weight: Tensor,
@@ -95,7 +53,6 @@ class QuantLinear(nn.Module):
         input_scale: Tensor | None = None,
         input_order: Tensor | None = None,
     ) -> None:
-        super().__init__()
         check_activations(activations, optional=False)
         _layer_checks.check_weight(weight)
         _formats.require_dtype("weight_scale", weight_scale.dtype, SCALE_DTYPES)
@@ -110,28 +67,23 @@ class QuantLinear(nn.Module):
             _formats.require_dtype("input_scale", input_scale.dtype, SCALE_DTYPES)
             input_scale = _formats.decode_scale(input_scale).reshape(1)
         packed = _formats.packed_format(weight, weight_scale)
-        n = self.out_features = weight.shape[0]
-        k = self.in_features = weight.shape[1] * (2 if packed else 1)
-        self.weight_format = packed or name_of(weight.dtype)
+        n, k = weight.shape[0], weight.shape[1] * (2 if packed else 1)
+        weight_format = packed or name_of(weight.dtype)
         if weight_scale.ndim != 2:
             weight_scale = weight_scale.reshape(-1, 1)
-        self.block_size = _layer_checks.checked_blocks(n, k, weight_scale, block_size)
-        self.activations = activations
-        self.input_block_size = _layer_checks.checked_input_blocks(
-            k, self.block_size, input_block_size, input_scale is not None
+        blocks = _layer_checks.checked_blocks(n, k, weight_scale, block_size)
+        input_blocks = _layer_checks.checked_input_blocks(
+            k, blocks, input_block_size, input_scale is not None
         )
         if activations == "fp4" and k % 2:
             raise ValueError(f"the layer has {k} inputs; expected an even number for 4 bits")
         if bias is not None:
             _layer_checks.check_bias(bias, n)
         if weight_zero is not None:
-            _layer_checks.check_zero_points(weight_zero, weight_scale, self.weight_format)
+            _layer_checks.check_zero_points(weight_zero, weight_scale, weight_format)
         if input_order is not None:
             _layer_checks.check_input_order(input_order, k)
         # torch.export cannot save the E8M0 and FP4 dtypes, so such data is held as bytes.
-        self.input_scale_dtype = (
-            torch.uint8 if input_scale_dtype in E8M0_DTYPES else input_scale_dtype
-        )
         if weight_scale.dtype in E8M0_DTYPES:
             weight_scale = weight_scale.view(torch.uint8)
         weight = preshuffle(weight, pad=True)
@@ -143,30 +95,20 @@ class QuantLinear(nn.Module):
             "input_order": None if input_order is None else input_order.long(),
             "bias": bias,
         }
-        # Absent ones go last, or torch.export miscounts the buffers of a root module.
-        for name, tensor in sorted(tensors.items(), key=lambda item: item[1] is None):
+        for name, tensor in tensors.items():
             if tensor is not None and name != "weight":
-                tensor = tensor.detach().to(weight.device, copy=True).contiguous()
-            self.register_buffer(name, tensor)
-
-        # Keyword arguments cost microseconds in each call, so only the necessary ones are passed.
-        self._gemm_options: dict[str, Any] = {}
-        (gn, gk), input_group = self.block_size, self.input_block_size[1]
-        self._common_group: int | None = None
-        if not _op_reads_input_groups(k, input_group, gk):
-            self._common_group = input_group if gk == -1 else min(gk, input_group)
-            self._gemm_options["block_size"] = (gn, self._common_group)
-        elif self.block_size not in _EVIDENT_BLOCKS:
-            self._gemm_options["block_size"] = self.block_size
-        if self.out_features % 16:
-            self._gemm_options["n"] = self.out_features
-        if packed == "fp4" and weight_scale.dtype != torch.uint8:
-            self._gemm_options["b_format"] = "fp4"
-        self._input_scale_name = name_of(self.input_scale_dtype)
-        self._input_format: str = activations
-        self._stored_scale_dtype = weight_scale.dtype
-        self._is_converted = False
-        self._match_device()
+                tensors[name] = tensor.detach().to(weight.device, copy=True).contiguous()
+        super().__init__(
+            tensors,
+            (n, k),
+            weight_format=weight_format,
+            block_size=blocks,
+            activations=activations,
+            input_block_size=input_blocks,
+            input_scale_dtype=torch.uint8
+            if input_scale_dtype in E8M0_DTYPES
+            else input_scale_dtype,
+        )
 
     @classmethod
     def from_linear(
@@ -190,7 +132,7 @@ class QuantLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Maps `[..., K]` in float32, bfloat16 or float16 to `[..., N]` in the same dtype."""
         if x.requires_grad and self.training:
-            _warn_of_missing_gradient()
+            warn_of_missing_gradient(self)
         tensors = self._buffers  # far quicker than nn.Module's attribute look-up
         if tensors["input_order"] is not None:
             require_width(x.shape[-1], self.in_features)
@@ -198,169 +140,16 @@ class QuantLinear(nn.Module):
         a, a_scale = self._quantize_input(x, self.input_block_size, tensors["input_scale"])
         return self._multiply(a, a_scale, x.dtype)
 
-    def _quantize_input(
-        self, x: Tensor, block_size: tuple[int, int], scale: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        if self._input_format == "none":
-            if x.dtype not in FLOAT_DTYPES:
-                raise RuntimeError(f"x has dtype {x.dtype}; expected bfloat16, float16 or float32")
-            return (x.bfloat16() if x.dtype == torch.float32 else x), None
-        if scale is None and self._input_scale_name == "float32":
-            return QUANTIZE(x, self._input_format, block_size)
-        return QUANTIZE(
-            x, self._input_format, block_size, scale_dtype=self._input_scale_name, scale=scale
-        )
-
     def _multiply(self, a: Tensor, a_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-        # The op knows a preshuffled weight's K only to within its padding.
-        k = a.shape[-1] * 2 if self._input_format == "fp4" else a.shape[-1]
-        require_width(k, self.in_features)
-        tensors, options = self._buffers, self._gemm_options
-        b_scale: Any = tensors["weight_scale"]
-        b_zero = tensors["weight_zero"]
-        if (size := self._common_group) and a_scale is not None:
-            gk, k = self.block_size[1], self.in_features
-            a_scale = _in_groups_of(size, a_scale, self.input_block_size[1], k)
-            b_scale = _in_groups_of(size, b_scale, gk, k)
-            b_zero = None if b_zero is None else _in_groups_of(size, b_zero, gk, k)
-        operands = a, tensors["weight"], a_scale, b_scale
-        if tensors["bias"] is not None or b_zero is not None:
-            options = {"bias": tensors["bias"], "b_zero": b_zero, **options}
+        a_scale, b_scale, options = self._scales_and_options(a, a_scale)
+        operands = a, self._buffers["weight"], a_scale, b_scale
         if out_dtype == torch.bfloat16:
             return QUANT_GEMM(*operands, **options)
-        if _EXPORT_GARBLES_DTYPES and _is_exporting():
+        if export_garbles_dtypes():
             out = a.new_empty((*a.shape[:-1], self.out_features), dtype=out_dtype)
             QUANT_GEMM_OUT(out, *operands, **options)
             return out
         return QUANT_GEMM(*operands, out_dtype=out_dtype, **options)
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, weight={self.weight_format}, "
-            f"block_size={self.block_size}, activations={self.activations}"
-        )
-
-    def _match_device(self) -> None:
-        """Switches to the kind of FP8 that the weight's device computes in."""
-        is_fnuz = _fnuz.computes_in_fnuz(self.weight.device)
-        convert = is_fnuz and self.weight_format == "float8_e4m3fn"
-        if convert != self._is_converted:
-            for name in ("weight", *_SCALES):
-                if (tensor := self._buffers[name]) is not None:
-                    change = self._from_ocp if convert else self._to_ocp
-                    self._buffers[name] = change(name, tensor)
-            self._is_converted = convert
-        if self.activations == "fp8":
-            # A static scale is meant for OCP's range, unless it was doubled with the weight's.
-            is_fnuz = is_fnuz and (convert or self.input_scale is None)
-            is_fnuz = is_fnuz or self.weight_format == "float8_e4m3fnuz"
-            self._input_format = "float8_e4m3fnuz" if is_fnuz else "float8_e4m3fn"
-
-    def _doubles(self, name: str) -> bool:
-        return name == "weight_scale" or (name == "input_scale" and self.activations == "fp8")
-
-    def _from_ocp(self, name: str, tensor: Tensor) -> Tensor:
-        if name == "weight":
-            return _fnuz.weight_from_ocp(tensor)
-        return _fnuz.scale_from_ocp(tensor) if self._doubles(name) else tensor
-
-    def _to_ocp(self, name: str, tensor: Tensor) -> Tensor:
-        if name == "weight":
-            return _fnuz.weight_to_ocp(tensor)
-        dtype = self._stored_scale_dtype if name == "weight_scale" else torch.float32
-        return _fnuz.scale_to_ocp(tensor, dtype) if self._doubles(name) else tensor
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
-        def move_without_casting(tensor: Tensor) -> Tensor:
-            if tensor is self.bias:
-                cast = fn(tensor)
-                return cast if cast.dtype in FLOAT_DTYPES else tensor.to(cast.device)
-            # Flat integers escape both `.to(dtype)` and `.to(memory_format=...)`.
-            bits = _formats.as_integers(tensor).flatten()
-            moved = fn(bits)
-            if moved.dtype != bits.dtype:  # `.type()` casts even those
-                moved = bits.to(moved.device)
-            return tensor if moved is bits else moved.view(tensor.dtype).view(tensor.shape)
-
-        super()._apply(move_without_casting, recurse)
-        self._match_device()
-        return self
-
-    def _plain_shape(self) -> tuple[int, int]:
-        is_packed = self.weight_format in ("int4", "fp4")
-        return self.out_features, self.in_features // 2 if is_packed else self.in_features
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        for name, tensor in self._buffers.items():
-            if tensor is None:
-                continue
-            if self._is_converted:
-                tensor = self._to_ocp(name, tensor)
-            is_weight = name == "weight"
-            destination[prefix + name] = (
-                unshuffle(tensor, *self._plain_shape()) if is_weight else tensor.detach()
-            )
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        state = dict(state_dict)
-        for name, held in self._buffers.items():
-            given = state.get(prefix + name)
-            if held is None or not isinstance(given, Tensor):
-                continue
-            shape, dtype = tuple(held.shape), held.dtype
-            if name == "weight":
-                shape = self._plain_shape()
-                if self.weight_format == "fp4" and given.dtype == torch.float4_e2m1fn_x2:
-                    given = given.view(torch.uint8)
-                dtype = torch.float8_e4m3fn if self._is_converted else dtype
-            elif name == "weight_scale":
-                dtype = self._stored_scale_dtype
-            given = _as_stored(name, given, dtype)
-            # copy_() would cast, which rounds scales and turns a 16-bit weight into nonsense.
-            if given.shape != shape or (given.dtype != dtype and name != "bias"):
-                error_msgs.append(
-                    f"{prefix}{name} is {given.dtype} of shape {list(given.shape)}; expected "
-                    f"{dtype} of shape {list(shape)}"
-                )
-                return
-            if name == "weight":
-                given = preshuffle(given, pad=True)
-            state[prefix + name] = self._from_ocp(name, given) if self._is_converted else given
-        super()._load_from_state_dict(
-            state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        self._match_device()
-
-
-def require_width(width: int, expected: int) -> None:
-    if width != expected:
-        raise RuntimeError(f"the input has {width} features; expected {expected}")
-
-
-def _is_exporting() -> bool:
-    # Under torch.compile, PyTorch 2.10 and 2.11 answer True whatever the flag says.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
-
-def _warn_of_missing_gradient() -> None:
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        warnings.warn(
-            "QuantLinear is for inference: no gradient passes through it. Call eval() or use "
-            "torch.no_grad()",
-            stacklevel=3,
-        )
 
 
 def quantize_layer(

@@ -9,9 +9,9 @@ from torch import distributed
 
 from torch_ck._library import default_device
 from torch_ck._model import DEFAULT_SKIP
-from torch_ck._parallel import sharder_for
 from torch_ck._saving import require_transformers, save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
+from torch_ck._sharding import Sharder
 
 
 def from_pretrained(
@@ -26,10 +26,10 @@ def from_pretrained(
     revision: str | None = None,
     progress: bool = True,
 ) -> Any:
-    """Loads a Transformers model whose linear layers run on `quant_gemm`.
+    """Loads a Transformers model whose linear layers and experts run on the quantized ops.
 
-    Block FP8, compressed-tensors, Quark, GPTQ and AWQ checkpoints are read as they are stored. No
-    pickle is loaded and none of a checkpoint's code is run.
+    Block FP8, compressed-tensors, Quark, GPTQ, AWQ and gpt-oss checkpoints are read as they are
+    stored. No pickle is loaded and none of a checkpoint's code is run.
 
     Args:
         folder_or_hub_id: A folder with `config.json` and safetensors files, or a Hugging Face id.
@@ -39,7 +39,7 @@ def from_pretrained(
         activations: Overrides the scheme's input format. A quantized checkpoint takes `"none"`.
         dtype: Of the activations and unquantized weights. The default is the checkpoint's.
         tensor_parallel: A process group, or True for the default one. Each rank keeps its share
-            of the linear layers.
+            of the linear layers and the experts.
         revision: The hub's branch, tag or commit.
         progress: Shows a progress bar.
 
@@ -56,11 +56,11 @@ def from_pretrained(
     checkpoint = Checkpoint(locate(folder_or_hub_id, revision))
     place = default_device() if device is None else torch.device(device)
     loader = Loader(checkpoint, place, dtype, scheme, skip, activations)
-    shard = None
+    sharder = None
     if tensor_parallel:
         group = None if tensor_parallel is True else tensor_parallel
-        shard = sharder_for(loader.model, group)
+        sharder = Sharder(loader.model, group)
         progress = progress and distributed.get_rank(group) == 0
-    model = loader.load(shard, progress)
+    model = loader.load(sharder, progress)
     save_in_standard_format(model)
     return model

@@ -10,7 +10,11 @@ from torch_ck._parallel import ColumnParallelLinear
 from torch_ck._regroup import merge_linears, obstacle_to_merging
 
 # In the order in which models call them.
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+)
 
 
 class _SharedProduct:

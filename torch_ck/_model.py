@@ -1,4 +1,4 @@
-"""Swaps a model's linear layers for quantized ones."""
+"""Swaps a model's linear layers and experts for quantized ones."""
 
 import ctypes
 import warnings
@@ -8,9 +8,13 @@ from typing import TypeVar, cast
 
 from torch import Tensor, nn
 
+from torch_ck import _expert_modules
+from torch_ck._expert_modules import is_quantizable
+from torch_ck._experts import Expert, LazyExperts, QuantExperts
 from torch_ck._formats import FLOAT_DTYPES
+from torch_ck._layer import QuantLayer
 from torch_ck._layer_checks import has_hook_made_tensors
-from torch_ck._linear import QuantLinear, quantize_layer
+from torch_ck._linear import quantize_layer
 from torch_ck._saving import save_in_standard_format
 from torch_ck._schemes import Activations, check_activations, scheme_named
 
@@ -62,30 +66,49 @@ def weight_of(module: nn.Module) -> Tensor:
     return weight.T if is_transposed_linear(module) else weight
 
 
-def stacked_experts(model: nn.Module) -> list[str]:
-    return [name for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name]
-
-
 def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
     patterns = [skip] if isinstance(skip, str) else list(skip)
     # Transformers lists here the layers that overflow in 16 bits.
     patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    routers = tuple(f"{name}." for name in _expert_modules.routers(model))
     return [
         name
         for name, module in model.named_modules(remove_duplicate=False)
-        if is_linear(module) and not matches(name, patterns)
+        if (is_linear(module) or is_quantizable(module))
+        and not matches(name, patterns)
+        and not f"{name}.".startswith(routers)
     ]
 
 
-def check_layer(name: str, weight: Tensor, scheme: str, activations: Activations | None) -> None:
+def check_layer(name: str, module: nn.Module, scheme: str, activations: Activations | None) -> None:
     needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
-    if weight.dtype not in FLOAT_DTYPES:
-        problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
-    elif needs_even_k and weight.shape[1] % 2:
-        problem = f"has {weight.shape[1]} inputs; expected an even number for 4 bits"
-    else:
-        return
-    raise ValueError(f"{name} {problem}. Name it in skip to leave it as it is")
+    for weight in [weight_of(module)] if is_linear(module) else _expert_modules.weights_of(module):
+        if weight.dtype not in FLOAT_DTYPES:
+            problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
+        elif needs_even_k and weight.shape[-1] % 2:
+            problem = f"has {weight.shape[-1]} inputs; expected an even number for 4 bits"
+        else:
+            continue
+        raise ValueError(f"{name} {problem}. Name it in skip to leave it as it is")
+
+
+def warn_of_other_experts(model: nn.Module, skip: str | Iterable[str], stacklevel: int) -> None:
+    patterns = [skip] if isinstance(skip, str) else skip
+    if names := [n for n in _expert_modules.other_experts(model) if not matches(n, patterns)]:
+        message = f"experts of an unknown kind, such as {names[0]}, stay unquantized"
+        warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+def _quantized(module: nn.Module, scheme: str, activations: Activations | None) -> nn.Module:
+    if is_linear(module):
+        return quantize_layer(weight_of(module), getattr(module, "bias", None), scheme, activations)
+
+    def expert(index: int) -> Expert:
+        plain = _expert_modules.plain_expert(module, index)
+        return _expert_modules.quantize_expert(module, plain, scheme, activations)
+
+    count = len(_expert_modules.weights_of(module)[0])
+    return QuantExperts(LazyExperts(count, expert), _expert_modules.activation_of(module))
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
@@ -107,6 +130,8 @@ def quantize_model(
 ) -> Model:
     """Replaces a model's linear layers with `QuantLinear`, in place and one at a time.
 
+    The experts of a Transformers model become `QuantExperts`. Their routers stay as they are.
+
     Args:
         model: Any module that has linear layers among its descendants.
         scheme: As for `QuantLinear.from_linear`.
@@ -122,6 +147,9 @@ def quantize_model(
     check_activations(activations)
     if is_linear(model):
         raise ValueError("a layer cannot replace itself; use QuantLinear.from_linear")
+    if is_quantizable(model):
+        raise ValueError("experts cannot replace themselves; expected a module that holds them")
+    skip = [skip] if isinstance(skip, str) else list(skip)
     names = layers_to_quantize(model, skip)
     if hooked := [name for name in names if has_hook_made_tensors(model.get_submodule(name))]:
         names = [name for name in names if name not in hooked]
@@ -131,27 +159,25 @@ def quantize_model(
         )
     # Checked first, so that a refusal leaves the model whole.
     for name in names:
-        check_layer(name, weight_of(model.get_submodule(name)), scheme, activations)
-    if not names and not any(isinstance(module, QuantLinear) for module in model.modules()):
+        check_layer(name, model.get_submodule(name), scheme, activations)
+    if not names and not any(isinstance(module, QuantLayer) for module in model.modules()):
         warnings.warn("the model has no plain nn.Linear to quantize outside skip", stacklevel=2)
     if patched := [name for name in names if "forward" in vars(model.get_submodule(name))]:
         warnings.warn(f"a patched forward, such as that of {patched[0]}, is lost", stacklevel=2)
-    if experts := stacked_experts(model):
-        warnings.warn(f"stacked experts, such as {experts[0]}, stay unquantized", stacklevel=2)
+    warn_of_other_experts(model, skip, stacklevel=2)
 
     # A layer that is used in several places stays shared.
     places: dict[int, list[str]] = {}
     for name in names:
         places.setdefault(id(model.get_submodule(name)), []).append(name)
     for shared in with_progress(list(places.values()), "Quantizing", progress):
-        linear = model.get_submodule(shared[0])
-        bias = getattr(linear, "bias", None)
-        layer = quantize_layer(weight_of(linear), bias, scheme, activations)
+        module = model.get_submodule(shared[0])
+        layer = _quantized(module, scheme, activations)
         # The tables themselves move over, so that the hooks' handles still remove them.
         for table in _FORWARD_HOOK_TABLES:
-            setattr(layer, table, getattr(linear, table))
+            setattr(layer, table, getattr(module, table))
         for name in shared:
-            model.set_submodule(name, layer.train(linear.training))
+            model.set_submodule(name, layer.train(module.training))
         release_freed_memory()
     _leave_fused_paths(model)
     save_in_standard_format(model)

@@ -1,19 +1,21 @@
 """Tensor parallelism on `torch.distributed`."""
 
-from collections.abc import Callable
-from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, distributed, nn
 
-from torch_ck._linear import QuantLinear, require_width
-from torch_ck._regroup import input_shard, output_shard
+from torch_ck._experts import Expert, LazyExperts, QuantExperts, halves, weighted_sum
+from torch_ck._layer import QuantLayer, require_width
+from torch_ck._linear import QuantLinear
+from torch_ck._regroup import input_shard, output_shard, select_outputs
+from torch_ck._stack import Routing
 
 Group: TypeAlias = "distributed.ProcessGroup | None"
 
 
-def _share(size: int, what: str, group: Group) -> int:
+def equal_share(size: int, what: str, group: Group) -> int:
     ranks = distributed.get_world_size(group)
     if size % ranks:
         raise ValueError(f"{size} {what} cannot be shared equally by {ranks} ranks")
@@ -35,6 +37,47 @@ def _gather(x: Tensor, group: Group) -> Tensor:
     return torch.cat(parts, dim=-1)
 
 
+def column_shard(layer: QuantLinear | nn.Linear, index: int, width: int) -> QuantLinear | nn.Linear:
+    if isinstance(layer, QuantLinear):
+        return output_shard(layer, index, width)
+    bias = None if layer.bias is None else layer.bias.split(width)[index]
+    return _plain_linear(layer.weight.split(width)[index], bias)
+
+
+class _SharedScales(nn.Module):
+    """Makes the ranks agree on the scale of each group of the input that spans several of them."""
+
+    groups: Tensor | None  # for each of the shard's input groups, the whole layer's group
+
+    def __init__(self, layer: QuantLayer, shard: QuantLayer, group: Group) -> None:
+        super().__init__()
+        self.group, groups, width = group, None, shard.in_features
+        size, local_size = (
+            x.in_features if x.input_block_size[1] == -1 else x.input_block_size[1]
+            for x in (layer, shard)
+        )
+        if layer.activations != "none" and layer.input_scale is None and size != local_size:
+            first = torch.arange(0, width, local_size, device=layer.weight.device)
+            groups = (distributed.get_rank(group) * width + first) // size
+            self.group_count = -(-layer.in_features // size)
+        self.register_buffer("groups", groups, persistent=False)
+
+    def forward(self, shard: QuantLayer, x: Tensor) -> Tensor | None:
+        groups = self.groups
+        if groups is None or x.numel() == 0:
+            return shard.input_scale
+        local = x.detach().abs().unflatten(-1, (len(groups), -1)).amax(-1).float()
+        if shard.input_block_size[0] == -1:
+            local = local.amax().reshape(1)
+        largest = local.new_zeros((*local.shape[:-1], self.group_count))
+        largest.scatter_reduce_(-1, groups.expand_as(local), local, "amax")
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
+        # A pair of a group's largest magnitude gets the scale that the whole group would.
+        pairs = largest[..., groups, None].expand(*local.shape, 2)
+        scale = shard._quantize_input(pairs, (1, -1), None)[1]
+        return None if scale is None else scale.squeeze(-1)
+
+
 class ColumnParallelLinear(nn.Module):
     """This rank's share of a layer's outputs.
 
@@ -49,13 +92,8 @@ class ColumnParallelLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.group, self.gather_output = group, gather_output
-        rank, width = distributed.get_rank(group), _share(layer.out_features, "outputs", group)
-        self.shard: QuantLinear | nn.Linear
-        if isinstance(layer, QuantLinear):
-            self.shard = output_shard(layer, rank, width)
-        else:
-            bias = None if layer.bias is None else layer.bias.split(width)[rank]
-            self.shard = _plain_linear(layer.weight.split(width)[rank], bias)
+        width = equal_share(layer.out_features, "outputs", group)
+        self.shard = column_shard(layer, distributed.get_rank(group), width)
 
     def forward(self, x: Tensor) -> Tensor:
         return _gather(self.shard(x), self.group) if self.gather_output else self.shard(x)
@@ -73,7 +111,6 @@ class RowParallelLinear(nn.Module):
         split_input: Takes the whole input, rather than this rank's share of it.
     """
 
-    input_groups: Tensor | None
     input_order: Tensor | None
 
     def __init__(
@@ -81,25 +118,16 @@ class RowParallelLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.group, self.split_input = group, split_input
-        rank, width = distributed.get_rank(group), _share(layer.in_features, "inputs", group)
+        rank, width = distributed.get_rank(group), equal_share(layer.in_features, "inputs", group)
         self.start, self.width = rank * width, width
         self.input_width = layer.in_features if split_input else width
         self.shard: QuantLinear | nn.Linear
-        input_groups = None  # for each of the shard's input groups, the whole layer's group
         if isinstance(layer, QuantLinear):
             self.shard = input_shard(layer, rank, width)
-            size, local_size = (
-                x.in_features if x.input_block_size[1] == -1 else x.input_block_size[1]
-                for x in (layer, self.shard)
-            )
-            if layer.activations != "none" and layer.input_scale is None and size != local_size:
-                first = torch.arange(0, width, local_size, device=layer.weight.device)
-                input_groups = (self.start + first) // size
-                self.group_count = -(-layer.in_features // size)
+            self.shared_scales = _SharedScales(layer, self.shard, group)
         else:
             bias = layer.bias if rank == 0 else None
             self.shard = _plain_linear(layer.weight.split(width, dim=1)[rank], bias)
-        self.register_buffer("input_groups", input_groups, persistent=False)
         order = layer.input_order if isinstance(layer, QuantLinear) else None
         self.register_buffer(
             "input_order", None if order is None else order.split(width)[rank].clone()
@@ -114,7 +142,7 @@ class RowParallelLinear(nn.Module):
         elif self.split_input:
             x = x[..., self.start : self.start + self.width]
         if isinstance(shard, QuantLinear):
-            scale = self._input_scale(shard, x)
+            scale = self.shared_scales(shard, x)
             a, a_scale = shard._quantize_input(x, shard.input_block_size, scale)
             total = shard._multiply(a, a_scale, torch.float32)
         else:
@@ -122,52 +150,44 @@ class RowParallelLinear(nn.Module):
         distributed.all_reduce(total, group=self.group)
         return total.to(x.dtype)
 
-    def _input_scale(self, shard: QuantLinear, x: Tensor) -> Tensor | None:
-        groups = self.input_groups
-        if groups is None or x.numel() == 0:
-            return shard.input_scale
-        local = x.detach().abs().unflatten(-1, (len(groups), -1)).amax(-1).float()
-        if shard.input_block_size[0] == -1:
-            local = local.amax().reshape(1)
-        largest = local.new_zeros((*local.shape[:-1], self.group_count))
-        largest.scatter_reduce_(-1, groups.expand_as(local), local, "amax")
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
-        # A pair of a group's largest magnitude gets the scale that the whole group would.
-        pairs = largest[..., groups, None].expand(*local.shape, 2)
-        scale = shard._quantize_input(pairs, (1, -1), None)[1]
-        return None if scale is None else scale.squeeze(-1)
+
+def _expert_shard(expert: Expert, rank: int, width: int, is_interleaved: bool) -> Expert:
+    *firsts, down = expert
+    if not is_interleaved and firsts[0].out_features != down.in_features:
+        firsts = halves(firsts[0])
+    step = 2 if is_interleaved else 1
+    if down.input_order is None:
+        firsts = [output_shard(layer, rank, step * width) for layer in firsts]
+    else:
+        # A rank computes the very features that its sorted columns need, so none are exchanged.
+        features = down.input_order.split(width)[rank]
+        rows = (step * features[:, None] + torch.arange(step, device=features.device)).flatten()
+        firsts = [select_outputs(layer, rows) for layer in firsts]
+    return [*firsts, input_shard(down, rank, width)]
 
 
-def sharder_for(model: Any, group: Group) -> Callable[[str, nn.Module], nn.Module]:
-    """Shards each layer as the Transformers model's own plan says."""
-    if not distributed.is_initialized():
-        raise ValueError("tensor_parallel needs torch.distributed.init_process_group() first")
-    plan = dict(model.tp_plan or {})
-    config = model.config.get_text_config()
-    splits_heads = [key for key, style in plan.items() if style == "colwise" and "attn" in key]
-    if not any(style.startswith("rowwise") for style in plan.values()):
-        raise ValueError(f"{type(model).__name__} has no plan for tensor parallelism")
-    known = ("colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
-    for key, style in plan.items():
-        if style not in known and not style.startswith(("replicated", "embedding")):
-            raise ValueError(f"the model's plan shards {key} as {style!r}; expected one of {known}")
-    for heads in ("num_attention_heads", "num_key_value_heads") if splits_heads else ():
-        _share(getattr(config, heads, None) or 0, heads, group)
-    # Sharding a tied head would add to the memory that the embedding already takes.
-    is_tied = getattr(config, "tie_word_embeddings", False)
+class ParallelExperts(QuantExperts):
+    """This rank's share of every expert's width. Every rank returns the whole result."""
 
-    def shard(name: str, layer: Any) -> nn.Module:
-        style = next((style for key, style in plan.items() if fnmatchcase(name, key)), "")
-        is_uneven = style.endswith("output") and layer.out_features % distributed.get_world_size(
-            group
+    def __init__(
+        self,
+        experts: Sequence[Expert],
+        activation: Callable[[Tensor], Tensor],
+        group: Group,
+        is_interleaved: bool,
+    ) -> None:
+        down, rank = experts[0][-1], distributed.get_rank(group)
+        width = equal_share(down.in_features, "inner features", group)
+        shards = LazyExperts(
+            len(experts), lambda index: _expert_shard(experts[index], rank, width, is_interleaved)
         )
-        if style not in known or is_uneven or (is_tied and name == "lm_head"):
-            return layer
-        try:
-            if style.startswith("colwise"):
-                return ColumnParallelLinear(layer, group, gather_output=style != "colwise")
-            return RowParallelLinear(layer, group, split_input=style != "rowwise")
-        except ValueError as error:
-            raise ValueError(f"cannot shard {name}: {error}") from error
+        super().__init__(shards, activation)
+        self.group = group
+        self.shared_scales = _SharedScales(down, self.down_proj, group)
 
-    return shard
+    def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+        down = self.down_proj
+        a, a_scale = down._quantize_pairs(inner, routing, self.shared_scales(down, inner))
+        total = weighted_sum(down._multiply(a, a_scale, routing, torch.float32), routing, weights)
+        distributed.all_reduce(total, group=self.group)
+        return total

@@ -14,6 +14,7 @@ from torch_ck._formats import (
     block_count,
     decode_scale,
 )
+from torch_ck._layer import QuantLayer
 from torch_ck._linear import QuantLinear
 
 Block = tuple[int, int]
@@ -33,9 +34,9 @@ def refine(
     return bits.view(grid.dtype)
 
 
-def _arguments_of(layer: QuantLinear) -> dict[str, Any]:
-    """What would construct the layer again."""
-    arguments: dict[str, Any] = dict.fromkeys(layer._buffers) | layer.state_dict()
+def _arguments_of(layer: QuantLayer, tensors: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What would construct the layer again, or one like it on other plain `tensors`."""
+    arguments: dict[str, Any] = dict.fromkeys(layer._buffers) | (tensors or layer.state_dict())
     if layer.weight_format == "fp4":
         arguments["weight"] = arguments["weight"].view(torch.float4_e2m1fn_x2)
     for name in ("block_size", "activations", "input_block_size", "input_scale_dtype"):
@@ -43,6 +44,10 @@ def _arguments_of(layer: QuantLinear) -> dict[str, Any]:
     if layer.activations == "none":
         arguments["input_block_size"] = None
     return arguments
+
+
+def layer_from(like: QuantLayer, tensors: dict[str, Any]) -> QuantLinear:
+    return QuantLinear(**_arguments_of(like, tensors))
 
 
 def _regrid(arguments: dict[str, Any], shape: Block, new: Block, start: Block = (0, 0)) -> None:
@@ -62,6 +67,30 @@ def output_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
     for name in ("weight", "bias"):
         if arguments[name] is not None:
             arguments[name] = arguments[name][rows]
+    return QuantLinear(**arguments).train(layer.training)
+
+
+def select_outputs(layer: QuantLinear, rows: Tensor) -> QuantLinear:
+    """The layer that computes these outputs, in this order."""
+    arguments = _arguments_of(layer)
+    _regrid(arguments, (layer.out_features, layer.in_features), (1, layer.block_size[1]))
+    for name in ("weight", "bias", *_GRIDS):
+        if (tensor := arguments[name]) is not None:
+            arguments[name] = as_integers(tensor)[rows].view(tensor.dtype)
+    return QuantLinear(**arguments).train(layer.training)
+
+
+def coarsened(layer: QuantLinear, block: Block) -> QuantLinear:
+    """Undoes a refinement. If the scales do more than repeat, the layer stays as it is."""
+    if block == layer.block_size:
+        return layer
+    arguments, shape = _arguments_of(layer), (layer.out_features, layer.in_features)
+    fine = dict(arguments)
+    _regrid(arguments, shape, block)
+    for name in (name for name in _GRIDS if fine[name] is not None):
+        again = refine(arguments[name], shape, block, layer.block_size)
+        if not torch.equal(as_integers(again), as_integers(fine[name])):
+            return layer
     return QuantLinear(**arguments).train(layer.training)
 
 
@@ -110,6 +139,23 @@ def obstacle_to_merging(layers: Sequence[QuantLinear]) -> str | None:
     return None
 
 
+def align_grids(parts: Sequence[dict[str, Any]], shapes: Sequence[Block], gn: int) -> None:
+    """Gives layers' arguments the same blocks and dtypes, and zero points and biases if any has."""
+    gk = min((p["block_size"][1] for p in parts if p["block_size"][1] != -1), default=-1)
+    is_mixed = len({part["weight_scale"].dtype for part in parts}) > 1
+    bias = next((part["bias"] for part in parts if part["bias"] is not None), None)
+    has_zeros = any(part["weight_zero"] is not None for part in parts)
+    for part, shape in zip(parts, shapes, strict=True):
+        if part["block_size"] != (gn, gk):
+            _regrid(part, shape, (gn, gk))
+        scale = part["weight_scale"]
+        part["weight_scale"] = decode_scale(scale) if is_mixed else scale
+        if has_zeros and part["weight_zero"] is None:
+            part["weight_zero"] = torch.full_like(scale, INT4_DEFAULT_ZERO, dtype=torch.uint8)
+        if bias is not None and part["bias"] is None:
+            part["bias"] = bias.new_zeros(shape[0])
+
+
 def merge_linears(layers: Sequence[QuantLinear]) -> QuantLinear:
     """Joins layers that share an input into one whose output is theirs, side by side.
 
@@ -126,25 +172,13 @@ def merge_linears(layers: Sequence[QuantLinear]) -> QuantLinear:
     is_aligned = all(layer.out_features % gn == 0 for layer in layers[:-1])
     if gn == -1 or not is_aligned or any(layer.block_size[0] != gn for layer in layers):
         gn = 1
-    gk = min((layer.block_size[1] for layer in layers if layer.block_size[1] != -1), default=-1)
-
     parts = [_arguments_of(layer) for layer in layers]
-    is_mixed = len({part["weight_scale"].dtype for part in parts}) > 1
-    bias = next((layer.bias for layer in layers if layer.bias is not None), None)
-    has_zeros = any(layer.weight_zero is not None for layer in layers)
-    for layer, part in zip(layers, parts, strict=True):
-        _regrid(part, (layer.out_features, layer.in_features), (gn, gk))
-        scale = part["weight_scale"]
-        part["weight_scale"] = decode_scale(scale) if is_mixed else scale
-        if has_zeros and part["weight_zero"] is None:
-            part["weight_zero"] = torch.full_like(scale, INT4_DEFAULT_ZERO, dtype=torch.uint8)
-        if bias is not None and part["bias"] is None:
-            part["bias"] = bias.new_zeros(layer.out_features)
+    align_grids(parts, [(layer.out_features, layer.in_features) for layer in layers], gn)
 
     merged = parts[0]
     for name in ("weight", *_GRIDS):
         if merged[name] is not None:
             merged[name] = torch.cat([as_integers(p[name]) for p in parts]).view(merged[name].dtype)
-    if bias is not None:
+    if merged["bias"] is not None:
         merged["bias"] = torch.cat([part["bias"] for part in parts])
     return QuantLinear(**merged).train(layers[0].training)

@@ -181,11 +181,13 @@ def write_checkpoint(folder, model, format):
     model.save_pretrained(folder)
     emulated, stored = copy.deepcopy(model), {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and name.endswith("_proj"):
+        if isinstance(module, nn.Linear) and name.endswith(("_proj", "_mqa", "w1", "w2", "w3")):
             tensors, weight = write(*module.weight.shape)
             stored |= {f"{name}.weight": None} | {f"{name}.{k}": t for k, t in tensors.items()}
             emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
             twin.static_scale = tensors.get("input_scale")
+    if model.config.model_type == "mixtral":
+        stored = {key.replace(".mlp.", ".block_sparse_moe."): t for key, t in stored.items()}
     edit_tensors(folder, stored)
     edit_config(folder, quantization_config=settings)
     return emulated

@@ -80,33 +80,92 @@ class EmulatedLinear(nn.Module):
     def forward(self, x):
         return (self.rounded(x) @ self.values.T + self.offsets).to(x)
 
-    def check(self, x, out):
-        """Holds every element of `out` to the error bound of `quant_gemm`."""
+    def exact_and_bound(self, x):
+        """The float64 result, and the error bound of `quant_gemm` for each of its elements."""
         a = self.rounded(x)
         exact = a @ self.values.T + self.offsets
         rss = (a.square() @ self.values.square().T + self.offsets.square()).sqrt()
-        bound = (torch.finfo(out.dtype).eps / 2 + 2**-9) * exact.abs() + 2**-6 * rss
-        assert (out.shape, out.dtype) == (exact.shape, x.dtype)
-        excess = (out.cpu().double() - exact).abs() - bound
-        assert (excess <= 0).all(), f"{(excess > 0).sum()} elements are out of bounds"
+        return exact, (torch.finfo(x.dtype).eps / 2 + 2**-9) * exact.abs() + 2**-6 * rss
+
+    def check(self, x, out):
+        assert out.dtype == x.dtype
+        require_within(out, *self.exact_and_bound(x))
+
+
+def require_within(out, exact, bound):
+    assert out.shape == exact.shape
+    excess = (out.cpu().double() - exact).abs() - bound
+    assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} elements are out of bounds"
+
+
+class LoopedExperts(nn.ModuleList):
+    """Experts as checkpoints and quantizers know them, with linear layers of their own."""
+
+    def __init__(self, experts, names, activation):
+        super().__init__(nn.ModuleDict(zip(names, layers, strict=True)) for layers in experts)
+        self.activation = lambda x: activation(x)  # never a submodule, which would be an expert
+
+    def forward(self, x, choices, weights):
+        total = torch.zeros_like(x)
+        for index, expert in enumerate(self):
+            *firsts, down = expert.values()
+            out = down(self.activation(torch.cat([layer(x) for layer in firsts], -1)))
+            total += (out * (weights * (choices == index)).sum(1, keepdim=True)).to(x)
+        return total
+
+    def watch(self, experts, checked=None):
+        """Holds both products of a QuantExperts to the bound, each on the input that it gets."""
+        checked, seen, activation = [] if checked is None else checked, [], experts.activation
+
+        def record(gate_up):
+            seen[:] = gate_up, activation(gate_up)
+            return seen[1]
+
+        def check(_, inputs, out):
+            self._check(*inputs, *seen, out)
+            checked.append(experts)
+
+        del experts.activation  # it may be a module
+        experts.activation = record
+        experts.register_forward_hook(check)
+        return checked
+
+    def _check(self, x, choices, weights, gate_up, inner, out):
+        assert out.dtype == x.dtype
+        torch.testing.assert_close(inner, self.activation(gate_up))
+        total, slack = torch.zeros(2, *x.shape, dtype=torch.float64)
+        end = 0
+        for index, expert in enumerate(self):
+            tokens, places = (choices.cpu() == index).nonzero().T
+            rows, end = slice(end, end + len(tokens)), end + len(tokens)
+            *firsts, down = expert.values()
+            pairs = zip(*(layer.exact_and_bound(x) for layer in firsts), strict=True)
+            require_within(gate_up[rows], *(torch.cat(parts, 1)[tokens] for parts in pairs))
+            exact, bound = down.exact_and_bound(inner)
+            weight = weights.cpu()[tokens, places, None].double()
+            total[tokens] += weight * exact[rows]
+            slack[tokens] += weight.abs() * bound[rows]
+        require_within(out, total, slack + torch.finfo(out.dtype).eps / 2 * total.abs())
 
 
 def emulate_model(model, scheme):
     emulated = copy.deepcopy(model)
     for name, module in model.named_modules():
-        if type(module) is nn.Linear and name != "lm_head":
+        if type(module) is nn.Linear and name != "lm_head" and not name.endswith("gate"):
             emulated.set_submodule(name, EmulatedLinear.of(module, scheme))
     return emulated
 
 
 def check_layers_as_they_run(model, emulated):
-    """Checks each layer on the input that it really gets. Returns the names, as they are checked.
+    """Checks each layer on the input that it really gets. Returns a list that grows by one each.
 
     Whole models drift apart, since a last-place difference can flip a later rounding to 8 bits.
     """
     checked = []
     for name, twin in emulated.named_modules():
-        if isinstance(twin, EmulatedLinear):
+        if isinstance(twin, LoopedExperts):
+            twin.watch(model.get_submodule(name), checked)
+        elif isinstance(twin, EmulatedLinear) and ".experts." not in name:
 
             def check(_, inputs, out, name=name, twin=twin):
                 twin.check(inputs[0], out)

@@ -6,7 +6,7 @@ import torch
 from tiny_models import TOKENS, check_against, tiny_llama, transformers
 
 # isort: split
-from checkpoints import BLOCK_FP8, FORMATS, GPTQ, edit_config, edit_tensors, write_checkpoint
+from checkpoints import FORMATS, GPTQ, edit_config, edit_tensors, write_checkpoint
 from emulation import SCHEMES, EmulatedLinear, same_state
 
 import torch_ck
@@ -23,46 +23,6 @@ def load(folder, device="cpu", **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_formats(device, tmp_path, format):
     emulated = write_checkpoint(tmp_path, tiny_llama(), format)
-    check_against(load(tmp_path, device), emulated)
-
-
-@pytest.mark.parametrize(
-    ("preset", "inputs"),
-    [
-        ("FP8_BLOCK", ("fp8", (1, 128))),
-        ("FP8_DYNAMIC", ("fp8", (1, -1))),
-        ("FP8", ("fp8",)),
-        ("W8A8", ("int8", (1, -1))),
-        ("W4A16", ()),
-        ("W4A16_ASYM", ()),
-        ("MXFP4A16", ()),
-    ],
-)
-def test_checkpoints_written_by_compressed_tensors(device, tmp_path, preset, inputs):
-    library = pytest.importorskip("compressed_tensors.quantization")
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    model, emulated = (tiny_llama(hidden_size=256, intermediate_size=384) for _ in range(2))
-    config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
-    library.apply_quantization_config(model, config)
-    for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            args = module.quantization_scheme.weights
-            rows, columns = (1, 1, *module.weight_scale.shape)[-2:]
-            blocks = module.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-            scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
-            module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
-            module.weight_zero_point.data.copy_(zero.view_as(module.weight_scale))
-            weight = library.fake_quantize(module.weight.data, scale, zero, args)
-            emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
-            if hasattr(module, "input_scale"):
-                twin.static_scale = module.input_scale.data.fill_(2.0**-5)
-                module.input_zero_point.data.zero_()
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
     check_against(load(tmp_path, device), emulated)
 
 
@@ -117,7 +77,7 @@ def test_a_multimodal_model_with_nested_settings_and_older_names(tmp_path):
     text_config = config.text_config.to_dict() | {"quantization_config": FORMATS["awq"][0]}
     edit_config(tmp_path, text_config=text_config)
     model.model.language_model.set_submodule(name, EmulatedLinear(weight, None))
-    check_against(load(tmp_path), model, layers=1)
+    check_against(load(tmp_path), model)
 
 
 @pytest.mark.parametrize(
@@ -215,12 +175,4 @@ def test_a_missing_weight_is_never_made_up(tmp_path):
         load(tmp_path, scheme="mxfp4")
     edit_tensors(tmp_path, {"model.norm.weight": None})
     with pytest.raises(ValueError, match=r"model\.norm\.weight is missing"):
-        load(tmp_path)
-
-
-def test_mixtures_of_experts_are_refused(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 32}
-    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config=BLOCK_FP8)
-    with pytest.raises(ValueError, match="mixture of experts"):
         load(tmp_path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import TOKENS, save_with_tokenizer, tiny_llama
+from tiny_models import TOKENS, looped, save_with_tokenizer, tiny_llama, tiny_mixture
 
 # isort: split
 from checkpoints import write_checkpoint
@@ -19,6 +19,16 @@ import torch_ck
 from torch_ck import ColumnParallelLinear, QuantLinear, RowParallelLinear
 
 FORMATS = ("block", "fp8-static", "gptq-order", "awq")
+# Halves of 384 are 192 wide and start inside a block. Both ranks need the one key-value head.
+MIXTURES = {
+    "aligned": ("block", "qwen3_moe", {"inner": 256}),
+    "unaligned": ("block", "qwen3_moe", {"inner": 384, "num_key_value_heads": 1}),
+    "latent": ("quark-channel", "deepseek_v3", {}),
+    "static": ("fp8-static", "qwen3_moe", {}),
+    "ordered": ("gptq-order", "mixtral", {"inner": 256}),
+    "alternating": ("gptq-order", "gpt_oss", {"inner": 256}),
+    "alternating-mx": ("quark-mxfp4", "gpt_oss", {"inner": 160}),
+}
 
 
 @pytest.mark.slow
@@ -26,6 +36,8 @@ def test_two_ranks_give_the_single_process_result(tmp_path):
     save_with_tokenizer(tiny_llama(), tmp_path / "plain")
     for format in FORMATS:
         write_checkpoint(tmp_path / format, tiny_llama(), format)
+    for name, (format, architecture, sizes) in MIXTURES.items():
+        write_checkpoint(tmp_path / name, looped(tiny_mixture(architecture, **sizes)), format)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", __file__, str(tmp_path)]
     environment = os.environ | {
@@ -66,6 +78,17 @@ def check_layers(rank):
         RowParallelLinear(QuantLinear.from_linear(nn.Linear(272, 16)))
 
 
+def require_same_logits(model, whole, name):
+    expected = whole(TOKENS).logits
+    for _ in ("apart", "merged"):
+        # The median, since a sum's last place may flip a rounding of some token's activations.
+        errors = map(distance, model(TOKENS).logits.flatten(0, 1), expected.flatten(0, 1))
+        errors = torch.tensor(list(errors))
+        assert errors.median() < 2e-3, (name, errors)
+        assert errors.max() < 0.1, (name, errors)
+        torch_ck.merge_projections(model)
+
+
 def check_models(folder):
     for name, scheme in [*((format, None) for format in FORMATS), ("plain", "int8-row")]:
         options = {"scheme": scheme, "skip": ["lm_head", "layers.0.mlp"], "progress": False}
@@ -73,14 +96,25 @@ def check_models(folder):
         model = torch_ck.from_pretrained(folder / name, tensor_parallel=True, **options)
         sizes = [sum(t.nbytes for t in m.state_dict().values()) for m in (model, whole)]
         assert sizes[0] < 0.7 * sizes[1]
-        expected = whole(TOKENS).logits
-        for _ in ("apart", "merged"):
-            # The median, since a sum's last place may flip a rounding of some token's activations.
-            errors = map(distance, model(TOKENS).logits.flatten(0, 1), expected.flatten(0, 1))
-            errors = torch.tensor(list(errors))
-            assert errors.median() < 2e-3, (name, errors)
-            assert errors.max() < 0.1, (name, errors)
-            torch_ck.merge_projections(model)
+        require_same_logits(model, whole, name)
+
+
+def check_mixtures(folder):
+    for name in MIXTURES:
+        whole = torch_ck.from_pretrained(folder / name, progress=False)
+        model = torch_ck.from_pretrained(folder / name, tensor_parallel=True, progress=False)
+        shard, experts = (m.model.layers[0].mlp.experts for m in (model, whole))
+        for stack, whole_stack in zip(shard.children(), experts.children(), strict=False):
+            assert stack.weight.untyped_storage().nbytes() < 0.61 * whole_stack.weight.nbytes
+        torch.manual_seed(0)
+        inputs = torch.randn(9, 256), torch.rand(9, 4).argsort()[:, :2], torch.rand(9, 2)
+        torch.testing.assert_close(shard(*inputs), experts(*inputs), rtol=1e-4, atol=1e-4)
+        assert shard(*(tensor[:0] for tensor in inputs)).shape == (0, 256)
+        require_same_logits(model, whole, name)
+        tokens = [m.generate(TOKENS[:1], max_new_tokens=2) for m in (model, whole)]
+        assert torch.equal(*tokens)
+        with pytest.raises(ValueError, match="sharded|activation order"):
+            model.save_pretrained(folder / "refused")
 
 
 if __name__ == "__main__":
@@ -90,5 +124,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         check_layers(distributed.get_rank())
         check_models(folder)
+        check_mixtures(folder)
     exec("dist.destroy" + end, names)
     print("checked")

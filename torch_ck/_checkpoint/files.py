@@ -59,6 +59,8 @@ class Checkpoint:
         self.config = _read_json(folder / "config.json")
         self.files: dict[str, Path] = {}
         self.dtypes: dict[str, str] = {}  # as safetensors names them
+        self.shapes: dict[str, list[int]] = {}
+        self._open_files: dict[Path, Any] = {}
         for name in _shard_names(folder):
             self._index(folder / name)
 
@@ -66,26 +68,31 @@ class Checkpoint:
         if not path.exists():
             raise FileNotFoundError(f"{path} is missing. Only safetensors files are loaded")
         try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    self.files[key] = path
-                    self.dtypes[key] = file.get_slice(key).get_dtype()
+            # It stays open: with a tensor for each expert, a header takes longer than a tensor.
+            file = self._open_files[path] = safe_open(path, "pt", backend="pread")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(key)
+                self.files[key] = path
+                self.dtypes[key], self.shapes[key] = header.get_dtype(), header.get_shape()
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated or damaged: {error}") from error
 
     def quantization_settings(self) -> dict[str, Any] | None:
         for config in (self.config, self.config.get("text_config") or {}):
             if settings := config.get("quantization_config") or config.get("compression_config"):
-                return settings
+                return {"expert_dtype": config.get("expert_dtype")} | settings
         for name, method in _SETTINGS_FILES.items():
             if (self.folder / name).exists():
                 return {"quant_method": method} | _read_json(self.folder / name)
         return None
 
-    def read(self, key: str) -> Tensor:
-        """Maps the file anew, so that the pages read leave memory with the tensor. Keep a copy."""
+    def read(self, key: str, index: int | None = None) -> Tensor:
+        """A tensor, or one entry of its first axis. It may be backed by the file: keep a copy."""
+        if index is None and self.dtypes[key] != "F4":
+            return self._open_files[self.files[key]].get_tensor(key)
+        # Only a mapping reads part of a tensor, or FP4. The pages read leave memory with it.
         with safe_open(self.files[key], "pt") as file:
-            return file.get_tensor(key)
+            return file.get_tensor(key) if index is None else file.get_tensor(key)[index]
 
     def error(self, key: str, cause: str) -> ValueError:
         return ValueError(f"{self.files.get(key, self.folder)}: {key} {cause}")

@@ -34,6 +34,9 @@ class StoredLayer:
         self.device = device
         self.unread = set(keys)
         self.name = next(iter(keys.values())).rpartition(".")[0]
+        self.expert: tuple[int, int] | None = None  # if the tensors are stacks: which, of how many
+        self.is_transposed = False
+        self.weight_rows: list[str] = []  # keys of the weight's parts, if it alone is no stack
 
     @property
     def is_quantized(self) -> bool:
@@ -50,6 +53,21 @@ class StoredLayer:
     def find(self, *parts: str) -> str | None:
         return next((part for part in parts if part in self.keys), None)
 
+    def _tensor(self, part: str) -> Tensor:
+        if part == "weight" and self.weight_rows:
+            return torch.cat([self.checkpoint.read(key) for key in self.weight_rows])
+        key = self.keys[part]
+        shape = self.checkpoint.shapes[key]
+        if self.expert is None or shape in ([], [1]):
+            return self.checkpoint.read(key)
+        index, count = self.expert
+        if shape[0] != count:
+            raise self.error(part, f"has shape {shape}; expected {count} experts on its first axis")
+        tensor = self.checkpoint.read(key, index)
+        if key.endswith("blocks") and tensor.ndim == 3:
+            return tensor.flatten(1)
+        return tensor.T if self.is_transposed and tensor.ndim == 2 else tensor
+
     def read(
         self, parts: Sequence[str], shape: Sequence[int], dtypes: Sequence[torch.dtype] = ()
     ) -> Tensor:
@@ -58,7 +76,7 @@ class StoredLayer:
         if part is None:
             raise self.error(parts[0], "is missing")
         self.unread.discard(part)
-        tensor = self.checkpoint.read(self.keys[part])
+        tensor = self._tensor(part)
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise self.error(part, f"has shape {list(tensor.shape)}; expected {list(shape)}")
         if dtypes and tensor.dtype not in dtypes:
@@ -73,10 +91,16 @@ class StoredLayer:
         parts = ("weight_scale", "weight_scale_inv", "scales", "scale")
         return self.read(parts, shape, SCALE_DTYPES)
 
+    def read_bias(self, n: int, dtype: torch.dtype, is_expected: bool) -> Tensor | None:
+        if not is_expected and not self.find("bias"):
+            return None
+        bias = self.read(["bias"], [n], FLOAT_DTYPES).to(dtype)
+        return bias if is_expected or bias.any() else None  # GPTQ tools add one of zeros
+
     def require_zero(self, part: str) -> None:
         if part in self.keys:
             self.unread.discard(part)
-            if self.checkpoint.read(self.keys[part]).float().any():
+            if self._tensor(part).float().any():
                 raise self.error(part, "is not zero; expected a symmetric 8-bit or FP4 format")
 
     def require_all_read(self) -> None:
@@ -109,10 +133,14 @@ class _Reader:
         self.order: Tensor | None = None
 
     def bytes(self) -> tuple[Tensor, Tensor]:
-        if self.stored.find("weight_packed"):
-            raise self.stored.error("weight_packed", "packs 8-bit elements; expected 4-bit ones")
         self.stored.require_zero("weight_zero_point")
-        weight = self.stored.read(["weight"], (self.n, self.k), (*FP8_DTYPES, torch.int8))
+        if self.stored.find("weight_packed"):  # four INT8 to a word, each plus 128
+            words = self.stored.read(
+                ["weight_packed"], (self.n, ceil_div(self.k, 4)), [torch.int32]
+            )
+            weight = (_bytes_of(words)[:, : self.k] ^ 0x80).view(torch.int8)
+        else:
+            weight = self.stored.read(["weight"], (self.n, self.k), (*FP8_DTYPES, torch.int8))
         return weight, self.stored.read_scale(self.grid)
 
     def fp4(self) -> tuple[Tensor, Tensor]:

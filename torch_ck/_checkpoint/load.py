@@ -4,7 +4,8 @@ import copy
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,17 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from torch_ck import _model
+from torch_ck import _expert_modules, _model
+from torch_ck._checkpoint.experts import EXPERT_LAYER, StoredExperts
 from torch_ck._checkpoint.files import Checkpoint
 from torch_ck._checkpoint.layers import StoredLayer, read_layer
 from torch_ck._checkpoint.settings import Recipe, recipe_finder
+from torch_ck._experts import Expert, LazyExperts, QuantExperts
 from torch_ck._formats import FLOAT_DTYPES
 from torch_ck._linear import quantize_layer
 from torch_ck._schemes import Activations
+from torch_ck._sharding import Sharder
+from torch_ck._stack import UnlikeExperts
 
 # Leftovers of older Transformers releases, and scales of a key-value cache that stays 16-bit.
 _HARMLESS_KEYS = (r"position_ids$", r"inv_freq$", r"\.(masked_)?bias$", r"\.(k|v|q|kv|prob)_scale$")
@@ -57,11 +62,6 @@ def _model_for(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"dtype is {dtype}; expected bfloat16, float16 or float32")
     model = empty_model(model_type, config, dtype)
-    if experts := _model.stacked_experts(model):
-        raise ValueError(
-            f"{checkpoint.folder}: {experts[0]} belongs to a mixture of experts, which needs a "
-            "grouped GEMM that torch_ck does not have yet"
-        )
     _compute_buffers(model)
     return model
 
@@ -71,16 +71,28 @@ def _keys_by_module(model: Any, checkpoint: Checkpoint) -> dict[str, dict[str, s
     transforms = get_model_conversion_mapping(model)
     renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, WeightConverter)]
-    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    experts = {name for name, module in modules.items() if _expert_modules.is_experts(module)}
     prefix = f"{model.base_model_prefix}."
+
+    def holder_of(owner: str) -> str:
+        """The module of the model. In files, each expert may have layers of its own."""
+        layer = EXPERT_LAYER.fullmatch(owner)
+        holders = (layer[1] if layer else None, owner.rpartition(".")[0])
+        return next((name for name in holders if name in experts), None) or owner
+
     keys: dict[str, dict[str, str]] = defaultdict(dict)
     for key in checkpoint.files:
-        renamed, conversion = rename_source_key(key, renamings, converters)
-        if conversion is not None:
-            raise checkpoint.error(key, "must be split or joined to fit the model; not supported")
+        renamed, _ = rename_source_key(key, renamings, [])
         owner, _, part = renamed.rpartition(".")
         candidates = (owner, prefix + owner, owner.removeprefix(prefix))
-        keys[next((name for name in candidates if name in modules), owner)][part] = key
+        owner = next((name for name in candidates if holder_of(name) in modules), owner)
+        converted, conversion = rename_source_key(key, renamings, converters)
+        # StoredExperts stacks and transposes. A layer of a mixture may also be one the model lacks.
+        is_stacking = EXPERT_LAYER.fullmatch(owner) or (owner in experts and converted == renamed)
+        if conversion is not None and not is_stacking:
+            raise checkpoint.error(key, "must be split or joined to fit the model; not supported")
+        keys[owner][part] = key
     return dict(keys)
 
 
@@ -108,9 +120,12 @@ class Loader:
             )
         self.model = _model_for(checkpoint, dtype)
         self.keys = _keys_by_module(self.model, checkpoint)
+        skip = [skip] if isinstance(skip, str) else list(skip)
         self.to_quantize = set(_model.layers_to_quantize(self.model, skip) if scheme else ())
         if scheme and not self.to_quantize:
             raise ValueError(f"{checkpoint.folder} has no plain nn.Linear to quantize outside skip")
+        if scheme:
+            _model.warn_of_other_experts(self.model, skip, stacklevel=3)
         self.unread = set(checkpoint.files)
 
         # Files hold a tied parameter under only one of its names.
@@ -120,16 +135,19 @@ class Loader:
             self.names_of[id(tensor)].append(name)
         self.loaded: dict[int, Tensor] = {}
 
-    def load(self, shard: Callable[[str, nn.Module], nn.Module] | None, progress: bool) -> Any:
+    def load(self, sharder: Sharder | None, progress: bool) -> Any:
         owners = list(dict.fromkeys(name.rpartition(".")[0] for name in self.empty_state))
         for name in _model.with_progress(owners, "Loading", progress):
             module = self.model.get_submodule(name)
             if _model.is_linear(module):
                 module = self._linear(name, module)
-                self.model.set_submodule(name, shard(name, module) if shard else module)
-                _model.release_freed_memory()
+                self.model.set_submodule(name, sharder.linear(name, module) if sharder else module)
+            elif _expert_modules.is_experts(module):
+                self.model.set_submodule(name, self._experts(name, module, sharder))
             else:
                 self._fill(name, module)
+                continue
+            _model.release_freed_memory()
         ignored = [*_HARMLESS_KEYS, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         if unused := sorted(k for k in self.unread if not any(re.search(p, k) for p in ignored)):
             warnings.warn(
@@ -153,6 +171,8 @@ class Loader:
         empty = self.empty_state[name]
         key = next(filter(None, map(self._key_of, [name, *self.names_of[id(empty)]])), None)
         if key is None:
+            if name.rpartition(".")[0] in _expert_modules.other_experts(self.model):
+                raise self.checkpoint.error(name, "is missing; such experts load only unquantized")
             raise self.checkpoint.error(name, "is missing")
         self.unread.discard(key)
         tensor = self.checkpoint.read(key)
@@ -169,10 +189,10 @@ class Loader:
         wide += (self.model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
         return torch.float32 if dtype.is_floating_point and _model.matches(name, wide) else dtype
 
-    def _fill(self, owner: str, module: nn.Module) -> None:
+    def _fill(self, owner: str, module: nn.Module, filled: Sequence[str] = ()) -> None:
         for part in [*module._parameters, *module._buffers]:
             name = f"{owner}.{part}" if owner else part
-            if (empty := self.empty_state.get(name)) is None:
+            if part in filled or (empty := self.empty_state.get(name)) is None:
                 continue
             tied = self.loaded.get(id(empty))
             if tied is None or self._key_of(name) in self.unread:
@@ -185,15 +205,16 @@ class Loader:
                 self.loaded.setdefault(id(empty), tied)
             setattr(module, part, tied)
 
-    def _recipe(self, name: str, stored: StoredLayer) -> Recipe:
+    def _recipe(self, names: Sequence[str]) -> Recipe:
+        """`names` are a layer's, in the model and in the file."""
         try:
             if not self.settings:
                 raise ValueError("there is no quantization_config")
-            return recipe_finder(self.settings, self.activations == "none")([name, stored.name])
+            return recipe_finder(self.settings, self.activations == "none")(names)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"the setting {error} is missing" if isinstance(error, KeyError) else error
             config = self.checkpoint.folder / "config.json"
-            raise ValueError(f"{config}: cannot load {stored.name}: {cause}") from error
+            raise ValueError(f"{config}: cannot load {names[-1]}: {cause}") from error
 
     def _linear(self, name: str, module: nn.Module) -> nn.Module:
         keys = self.keys.get(name)
@@ -205,15 +226,14 @@ class Loader:
             bias = None
             if getattr(module, "bias", None) is not None:
                 bias = self._read(f"{name}.bias").to(dtype)
-            elif stored and stored.find("bias"):  # GPTQ tools add one, usually of zeros
-                bias = stored.read(["bias"], [n], FLOAT_DTYPES).to(dtype)
-                bias = bias if bias.any() else None
+            elif stored:
+                bias = stored.read_bias(n, dtype, is_expected=False)
             if stored and is_stored_quantized:
-                module = read_layer(stored, self._recipe(name, stored), n, k, bias)
+                module = read_layer(stored, self._recipe([name, stored.name]), n, k, bias)
             else:
                 weight = self._read(f"{name}.weight").to(self.device, dtype)
                 weight = weight.T if _model.is_transposed_linear(module) else weight
-                _model.check_layer(name, weight, str(self.scheme), self.activations)
+                _model.check_layer(name, module, str(self.scheme), self.activations)
                 module = quantize_layer(weight, bias, str(self.scheme), self.activations)
         else:
             self._fill(name, module)
@@ -222,3 +242,34 @@ class Loader:
             stored.require_all_read()
             self.unread -= set(stored.keys.values())
         return module
+
+    def _experts(self, name: str, module: Any, sharder: Sharder | None) -> nn.Module:
+        stored = StoredExperts(self.checkpoint, self.keys, name, module, self.device)
+
+        def quantized_now(index: int) -> Expert:
+            return _expert_modules.quantize_expert(
+                module, stored.plain(index), str(self.scheme), self.activations
+            )
+
+        if stored.is_quantized and not _expert_modules.is_quantizable(module):
+            raise self.checkpoint.error(min(stored.used), "belongs to experts of an unknown kind")
+        if stored.is_quantized:
+            make = partial(stored.quantized, self._recipe)
+            module = self._stack(name, module, LazyExperts(stored.count, make), sharder)
+        elif name in self.to_quantize:
+            _model.check_layer(name, module, str(self.scheme), self.activations)
+            module = self._stack(name, module, LazyExperts(stored.count, quantized_now), sharder)
+        else:
+            self._fill(name, module, filled=stored.fill_module())
+        self.unread -= stored.used
+        return module
+
+    def _stack(
+        self, name: str, module: Any, experts: LazyExperts, sharder: Sharder | None
+    ) -> QuantExperts:
+        try:
+            if sharder:
+                return sharder.experts(name, module, experts)
+            return QuantExperts(experts, _expert_modules.activation_of(module))
+        except UnlikeExperts as error:
+            raise self.checkpoint.error(name, f"cannot be stacked: {error}") from error

@@ -51,7 +51,14 @@ def _block_fp8(settings: Settings, keep_inputs: bool) -> RecipeFinder:
     scale_dtype = torch.uint8 if settings.get("scale_fmt") == "ue8m0" else torch.float32
     original = settings.get("original_block_size")
     inputs = Inputs("fp8", (1, original[1] if original else gk), scheme == "static", scale_dtype)
-    return lambda names: Recipe("bytes", (gn, gk), Inputs() if keep_inputs else inputs, original)
+    recipe = of_experts = Recipe("bytes", (gn, gk), Inputs() if keep_inputs else inputs, original)
+    if settings.get("expert_dtype") == "fp4":
+        of_experts = Recipe("fp4", (1, 32), recipe.inputs)
+    return lambda names: of_experts if "experts" in names[0].split(".") else recipe
+
+
+def _mxfp4(settings: Settings, _: bool) -> RecipeFinder:
+    return lambda names: Recipe("fp4", (1, 32))
 
 
 def _gptq(settings: Settings, _: bool) -> RecipeFinder:
@@ -214,6 +221,7 @@ _PRODUCERS = {
     "quark": _quark,
     "gptq": _gptq,
     "awq": _awq,
+    "mxfp4": _mxfp4,
 }
 
 

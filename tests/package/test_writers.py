@@ -1,0 +1,194 @@
+"""Checkpoints written by each format's own library, for a dense model and for a mixture."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tiny_models import check_against, looped, tiny_llama, tiny_mixture, transformers
+
+# isort: split
+from checkpoints import edit_config, edit_tensors, int4_layer
+from emulation import EmulatedLinear
+from torch import nn
+
+import torch_ck
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+
+
+@pytest.fixture(params=["dense", "mixture"])
+def model(request):
+    if request.param == "mixture":
+        return tiny_mixture(inner=128)
+    return tiny_llama(hidden_size=256, intermediate_size=384, num_hidden_layers=1)
+
+
+def load(folder, device):
+    return torch_ck.from_pretrained(folder, device, progress=False)
+
+
+def projections(model):
+    modules = model.named_modules()
+    return [(n, m) for n, m in modules if n.endswith("_proj") and isinstance(m, nn.Linear)]
+
+
+@pytest.mark.parametrize(
+    ("preset", "inputs"),
+    [
+        ("FP8_BLOCK", ("fp8", (1, 128))),
+        ("FP8_DYNAMIC", ("fp8", (1, -1))),
+        ("FP8", ("fp8",)),
+        ("W8A8", ("int8", (1, -1))),
+        ("W8A16", ()),
+        ("W4A16", ()),
+        ("W4A16_ASYM", ()),
+        ("MXFP4A16", ()),
+    ],
+)
+def test_compressed_tensors(device, tmp_path, model, preset, inputs):
+    library = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    model, emulated = looped(model), looped(model)
+    config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    library.apply_quantization_config(model, config)
+    for index, (name, module) in enumerate(projections(model)):
+        args = module.quantization_scheme.weights
+        rows, columns = (1, 1, *module.weight_scale.shape)[-2:]
+        blocks = module.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+        module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
+        module.weight_zero_point.data.copy_(zero.view_as(module.weight_scale))
+        weight = library.fake_quantize(module.weight.data, scale, zero, args)
+        emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
+        if hasattr(module, "input_scale"):
+            twin.static_scale = module.input_scale.data.fill_(2.0**-5 + index / 512)
+            module.input_zero_point.data.zero_()
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    check_against(load(tmp_path, device), emulated)
+
+
+def dequantized_by_transformers(folder, config_type, is_quantized, inputs=()):
+    options = {"quantization_config": config_type(dequantize=True), "dtype": torch.float32}
+    emulated = looped(transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float())
+    for name, module in projections(emulated):
+        if is_quantized(name):
+            emulated.set_submodule(name, EmulatedLinear(module.weight, module.bias, *inputs))
+    return emulated
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_block_fp8_of_transformers(device, tmp_path, monkeypatch, model):
+    pytest.importorskip("accelerate")
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    # It asks for a GPU, which only its products need.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    config_type = transformers.FineGrainedFP8Config
+    model.save_pretrained(tmp_path / "plain")
+    theirs = type(model).from_pretrained(tmp_path / "plain", quantization_config=config_type())
+    theirs.save_pretrained(tmp_path / "fp8")
+    inputs = ("fp8", (1, 128))
+    emulated = dequantized_by_transformers(tmp_path / "fp8", config_type, bool, inputs)
+    check_against(load(tmp_path / "fp8", device), emulated)
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_gpt_oss_as_transformers_reads_it(device, tmp_path):
+    """Its writer is a GPU kernel from the hub. Any bytes are valid, so its reader is the judge."""
+    model, stored = tiny_mixture("gpt_oss", inner=96), {}
+    model.save_pretrained(tmp_path)
+    for name, stack in model.named_parameters():
+        if stack.ndim == 3:
+            grid = (4, stack.shape[2], stack.shape[1] // 32)
+            stored[name] = None
+            stored[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+            stored[f"{name}_scales"] = torch.randint(119, 123, grid, dtype=torch.uint8)
+    edit_tensors(tmp_path, stored)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    config_type = transformers.Mxfp4Config
+    emulated = dequantized_by_transformers(tmp_path, config_type, lambda name: "experts" in name)
+    check_against(load(tmp_path, device), emulated)
+
+
+def write_packed(folder, model, pack, settings, **options):
+    """`pack` turns a layer on a grid of INT4 into the library's own. Returns the model's twin."""
+    model, emulated = looped(model), looped(model)
+    for name, linear in projections(model):
+        _, scale, zero, groups, weight = int4_layer(*linear.weight.shape, 64, **options)
+        linear.weight.data = weight.float()
+        packed = pack(linear, scale.float(), zero.float(), groups.int())
+        model.set_submodule(name, packed)
+        emulated.set_submodule(name, EmulatedLinear(weight, packed.bias))
+    model.save_pretrained(folder)
+    edit_config(folder, quantization_config=settings | {"bits": 4, "group_size": 64})
+    return emulated
+
+
+def test_autoawq(device, tmp_path, model):
+    library = pytest.importorskip("awq.modules.linear.gemm")
+
+    def pack(linear, scale, zero, _):
+        grids = {"scales": scale.T.contiguous(), "zeros": zero.T.contiguous()}
+        return library.WQLinear_GEMM.from_linear(linear, 4, 64, **grids)
+
+    emulated = write_packed(tmp_path, model, pack, {"quant_method": "awq"}, symmetric=False)
+    check_against(load(tmp_path, device), emulated)
+
+
+@pytest.mark.parametrize(
+    ("version", "sym", "desc_act"),
+    [("gptq", True, False), ("gptq", False, True), ("gptq_v2", False, False)],
+)
+def test_gptqmodel(device, tmp_path, model, version, sym, desc_act):
+    library = pytest.importorskip("gptqmodel.nn_modules.qlinear.torch")
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    def pack(linear, scale, zero, groups):
+        sizes = linear.in_features, linear.out_features, linear.bias is not None
+        packed = library.TorchLinear(4, 64, sym, desc_act, *sizes)
+        packed.pack_original(linear, scale, zero, groups)
+        if version == "gptq":
+            config = SimpleNamespace(bits=4, pack_dtype=torch.int32)
+            convert_gptq_v2_to_v1_format_module(packed, config)
+        return packed
+
+    settings = {"quant_method": "gptq", "checkpoint_format": version, "sym": sym}
+    options = {"symmetric": sym, "shuffled": desc_act, "lowest_zero": int(version == "gptq")}
+    emulated = write_packed(tmp_path, model, pack, settings | {"desc_act": desc_act}, **options)
+    check_against(load(tmp_path, device), emulated)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "inputs"),
+    [
+        ("fp8", ("fp8",)),
+        ("ptpc_fp8", ("fp8", (1, -1))),
+        ("int8", ("int8",)),
+        ("mxfp4", ("fp4", (1, 32), torch.uint8)),
+        ("int4_wo_64", ()),
+        ("uint4_wo_32", ()),
+    ],
+)
+def test_quark(device, tmp_path, model, scheme, inputs):
+    library = pytest.importorskip("quark.torch")
+    from quark.torch.utils.llm import preprocess_for_quantization
+
+    emulated, model = looped(model), copy.deepcopy(model)
+    preprocess_for_quantization(model)
+    config = library.LLMTemplate.get(model.config.model_type).get_config(scheme)
+    quantizer = library.ModelQuantizer(config)
+    calibration = torch.utils.data.DataLoader(torch.randint(256, (2, 32)))
+    model = quantizer.quantize_model(model, calibration)
+    for name, module in projections(model):
+        weight = module.get_quant_weight(module.weight)
+        emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
+        if len(inputs) == 1:
+            twin.static_scale = module.input_quantizer.scale.clone()
+    library.export_safetensors(quantizer.freeze(model), tmp_path)
+    check_against(load(tmp_path, device), emulated)
