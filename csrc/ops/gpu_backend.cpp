@@ -57,6 +57,18 @@ bool tile_engine_is_forced() {
   }();
   return forced;
 }
+
+bool may_use_wgmma(Place place) {
+  return tile::device_info(place.index).architecture == Architecture::kSm90 &&
+         !tile_engine_is_forced();
+}
+
+template <typename Problem>
+bool try_fp8_wgmma(const Problem& problem, Place place) {
+  const auto plan = hopper::best_plan(problem, hopper::prepared_device(place.index));
+  if (plan) hopper::quant_gemm(problem, *plan, current_stream(place));
+  return plan.has_value();
+}
 #endif
 
 }  // namespace
@@ -70,19 +82,16 @@ void require_device(Place place) {
 void run(const GemmProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
 #ifdef TORCH_CK_HOPPER
-  if (tile::device_info(place.index).architecture == Architecture::kSm90 &&
-      !tile_engine_is_forced()) {
-    if (const auto plan = hopper::best_plan(problem, hopper::prepared_device(place.index))) {
-      hopper::quant_gemm(problem, *plan, current_stream(place));
-      return;
-    }
-  }
+  if (may_use_wgmma(place) && try_fp8_wgmma(problem, place)) return;
 #endif
   run_on_tiles(problem, place);
 }
 
 void run(const GroupedProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
+#ifdef TORCH_CK_HOPPER
+  if (may_use_wgmma(place) && try_fp8_wgmma(problem, place)) return;
+#endif
   run_on_tiles(problem, place);
 }
 
