@@ -104,7 +104,7 @@ TileKernel common_kernel(std::span<const GemmProblem> problems, Indices group,
   const auto cost = [&](size_t i) { return column_cost(problems[i]) * problems[i].n; };
   GemmProblem dense = problems[group.front()];
   const double total = std::transform_reduce(group.begin(), group.end(), 0.0, std::plus(), cost);
-  std::ranges::stable_sort(group, {}, [&](size_t i) { return problems[i].m; });
+  std::ranges::sort(group, {}, [&](size_t i) { return std::pair(problems[i].m, i); });
   auto median = group.begin();
   for (double so_far = cost(*median); so_far < total / 2;) so_far += cost(*++median);
 
@@ -153,8 +153,8 @@ ListPlan pack(std::span<const GemmProblem> problems, Members members, const Devi
                       problem.b_scale.format);
   };
   // Long tasks start first, so that short ones fill the gaps at the end.
-  std::ranges::stable_sort(members, {}, [&](const ListLaunch::Member& member) {
-    return std::pair(kind(member), -problems[member.index].k / member.plan.slices);
+  std::ranges::sort(members, {}, [&](const ListLaunch::Member& member) {
+    return std::tuple(kind(member), -problems[member.index].k / member.plan.slices, member.index);
   });
 
   ListPlan launches;
