@@ -14,8 +14,9 @@ struct alignas(16) KeptWork {
 
 // Lives in shared memory. It is filled before the main loop, which hides the loads.
 //
-// With kKeepsWork it also carries the Work through the main loop, which spares registers.
-template <int kTokens, int kRows, bool kKeepsWork = is_nvidia(kArchitecture)>
+// With kKeepsWork it also carries the Work through the main loop, which spares the registers that
+// NVIDIA and CDNA lack. RDNA has scalar registers for it, and lacks vector ones in the epilogue.
+template <int kTokens, int kRows, bool kKeepsWork = is_nvidia(kArchitecture) || kWaveSize == 64>
 struct alignas(16) FinalFactors {
   // Each part is a whole number of waves long, so that a wave decodes one format at a time.
   static constexpr int kRowScales = round_up(kTokens, kWaveSize);
@@ -124,6 +125,7 @@ struct WaveSums {
     if constexpr (kKeepsWork) {
       const auto kept = bit_cast<KeptWork>(factors.kept);
       work = kept.work;
+      work.out.data = in_global_memory(work.out.data);
       permutation = kept.permutation;
     }
     first_row += Lanes::result_row();

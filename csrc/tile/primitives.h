@@ -13,6 +13,7 @@
 //   arguments_in_place(first)   the kernel's first parameter, whose parts are read when needed
 //                               and not all held in registers from the start
 //   read_uniform(address)       what all lanes read there; the kernel must not write it
+//   in_global_memory(address)   tells the compiler so, which spares it generic loads and stores
 //   wait_for_prior_kernel()     see Launch::dependent
 //   release_next_kernel()       lets a dependent kernel start; promises nothing about memory
 #pragma once

@@ -44,6 +44,8 @@ const T& read_uniform(const T* address) {
   return *address;
 }
 
+inline void* in_global_memory(void* address) { return address; }
+
 inline void wait_for_prior_kernel() {}
 inline void release_next_kernel() {}
 

@@ -42,6 +42,11 @@ CK_DEVICE const T& read_uniform(const T* address) {
   return *address;
 }
 
+CK_DEVICE void* in_global_memory(void* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 CK_DEVICE void wait_for_prior_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -87,6 +87,11 @@ CK_DEVICE const T& arguments_in_place(const T& /*first*/) {
   return read_uniform((const T*)__builtin_amdgcn_kernarg_segment_ptr());
 }
 
+CK_DEVICE void* in_global_memory(void* address) {
+  using Global = __attribute__((address_space(1))) void*;
+  return (void*)reinterpret_cast<Global>(reinterpret_cast<uintptr_t>(address));
+}
+
 // Kernels on one stream never overlap here.
 CK_DEVICE void wait_for_prior_kernel() {}
 CK_DEVICE void release_next_kernel() {}
