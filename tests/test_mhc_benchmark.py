@@ -18,10 +18,10 @@ def benchmark_script(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [[], ["--parallel"]], ids=str)
-def test_both_ops_are_timed(benchmark_script, capsys, words):
-    assert benchmark_script.main([*words, *SMALL]) == 0
-    assert capsys.readouterr().out.count("mhc_") == 2
+@pytest.mark.parametrize("words", [["pre"], ["post", "--parallel"]], ids=str)
+def test_each_op_is_timed(benchmark_script, capsys, words):
+    assert benchmark_script.main(["--ops", *words, *SMALL]) == 0
+    assert f"mhc_{words[0]}" in capsys.readouterr().out
 
 
 @pytest.mark.slow
