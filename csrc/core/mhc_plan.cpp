@@ -11,17 +11,22 @@ constexpr int kMostSlices = 128;
 constexpr int kMostSliceStages = 256;
 // What a block spends on starting and on its partial sums, in stages.
 constexpr int kBlockOverhead = 2;
+// Large blocks keep more loads in flight. Small ones leave the second kernel room to start early.
+constexpr int kTokensForLargeBlocks = 2048;
 
 }  // namespace
 
 ProjectionPlan plan_projection(const Residual& residual, const DeviceInfo& device) {
-  ProjectionPlan plan{.stream_stages = ceil_div(residual.width, kStageColumns),
+  ProjectionPlan plan{.block_tokens = residual.tokens < kTokensForLargeBlocks
+                                          ? kFewestBlockTokens
+                                          : most_block_tokens(device.architecture),
+                      .stream_stages = ceil_div(residual.width, kStageColumns),
                       .bands = ceil_div(logit_count(residual.streams), kBandRows)};
   const int stages = residual.streams * plan.stream_stages;
-  const int64_t tiles = int64_t{ceil_div(residual.tokens, kBlockTokens)} * plan.bands;
-  const int64_t resident = int64_t{device.processors} * kResidentProjections;
+  const int64_t tiles = int64_t{ceil_div(residual.tokens, plan.block_tokens)} * plan.bands;
   const auto cost = [&](int slices) {
-    return ceil_div(tiles * slices, resident) * (ceil_div(stages, slices) + kBlockOverhead);
+    const auto rounds = ceil_div<int64_t>(tiles * slices, device.processors);
+    return rounds * (ceil_div(stages, slices) + kBlockOverhead);
   };
   plan.slices = ceil_div(stages, kMostSliceStages);
   for (int slices = plan.slices + 1; slices <= std::min(stages, kMostSlices); ++slices) {

@@ -9,17 +9,23 @@
 
 namespace torch_ck::mhc {
 
-// A block of the projection multiplies kBlockTokens tokens by kBandRows rows of phi, a stage of
-// kStageColumns columns of one stream at a time.
-inline constexpr int kBlockTokens = 128;
+// A block of the projection multiplies its tokens by a band of phi's rows, a stage of one stream's
+// columns at a time. It has a processor to itself.
 inline constexpr int kBandRows = logit_count(4);
 inline constexpr int kStageColumns = 128;
-inline constexpr int kResidentProjections = 2;
+inline constexpr int kThreadsPerToken = 2;
+inline constexpr int kFewestBlockTokens = 128;
+
+// As many as the registers allow.
+CK_HOST_DEVICE constexpr int most_block_tokens(Architecture architecture) {
+  return architecture <= Architecture::kSm90 ? 192 : 256;
+}
 
 // A line of partial sums starts with this many parts of the sum of squares. Products follow.
 inline constexpr int kSquareParts = 4;
 
 struct ProjectionPlan {
+  int block_tokens = 0;
   int stream_stages = 0;
   int slices = 0;  // slice i takes stages i, i + slices, and so on
   int bands = 0;

@@ -116,7 +116,7 @@ void run(const MhcPreProblem& problem, Place place) {
 
 void run(const MhcPostProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
-  tile::mhc_post(problem, current_stream(place));
+  tile::mhc_post(problem, tile::device_info(place.index), current_stream(place));
 }
 
 }  // namespace torch_ck::ops::backend

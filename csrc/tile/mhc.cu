@@ -11,58 +11,46 @@
 namespace torch_ck::tile {
 namespace {
 
-constexpr int kMixThreads = 128;
+constexpr int kMixThreads = 256;
 constexpr int kPostThreads = 128;
 // Kernels are compiled for up to this many streams, and for up to kMostStreams.
 constexpr int kUsualStreams = 4;
 
-// A thread's chunks of each stream.
-CK_HOST_DEVICE constexpr int mix_chunks(int streams) { return streams <= kUsualStreams ? 2 : 1; }
-
-// A token's blocks divide its columns.
+// A token's blocks divide its columns, with a chunk of each stream to a thread.
 struct TokenWork {
   mhc::Fold fold;
   bool aligned;  // see Columns
 };
 
 template <Math kMath>
-CK_KERNEL(kProjectionThreads, mhc::kResidentProjections)
+CK_KERNEL(kMostProjectionThreads, 1)
 void mhc_project_kernel(const MhcPreProblem problem, const ProjectionWork work) {
   release_next_kernel();
   Projection<kMath>(problem, work).run();
 }
 
 template <Math kMath, int kStreams>
-CK_KERNEL(kMixThreads, 7)
+CK_KERNEL(kMixThreads, kStreams == kUsualStreams ? 4 : 3)
 void mhc_mix_kernel(const MhcPreProblem problem, const TokenWork work,
-                    const mhc::ProjectionPlan plan, const float* partials) {
-  constexpr int kChunks = mix_chunks(kStreams);
+                    const ProjectionWork projection) {
   release_next_kernel();
   const Residual& residual = problem.residual;
   const FoldedBlock block(work.fold);
   const uint32_t token = block.item;
-  const auto columns = [&](int i) {
-    return Columns((block.index * kChunks + i) * kMixThreads + thread_id(), residual.width,
-                   work.aligned);
-  };
-  wait_for_prior_kernel();
   if (token >= static_cast<uint32_t>(residual.tokens)) return;
+  const Columns columns(block.index * kMixThreads + thread_id(), residual.width, work.aligned);
+  wait_for_prior_kernel();
 
-  Chunk streams[kChunks][kStreams];
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) {
-    columns(i).load(streams[i], residual.streams, [&](int j) { return residual.row(token, j); });
-  }
-  const Logits<kStreams, kMixThreads> logits(problem, plan,
-                                             partials + int64_t{token} * plan.slices * plan.line());
+  Chunk streams[kStreams];
+  columns.load(streams, residual.streams, [&](int i) { return residual.row(token, i); });
+  const Logits<kStreams, kMixThreads> logits(problem, projection.plan, projection.line(token, 0));
   // Absent streams are zeros, and repeat the last gate.
   const float gate = sigmoid(logits[lesser(lane_id(), residual.streams - 1)]) + problem.pre_eps;
   float gates[kStreams];
 #pragma unroll
   for (int j = 0; j < kStreams; ++j) gates[j] = shuffle(gate, j);
-  uint8_t* out = problem.layer_input + int64_t{token} * residual.width * kElementBytes;
-#pragma unroll
-  for (int i = 0; i < kChunks; ++i) columns(i).template store_sum<kMath>(out, streams[i], gates);
+  columns.store_sum<kMath>(problem.layer_input + int64_t{token} * residual.width * kElementBytes,
+                           streams, gates);
 
   // The last wave is the likeliest to have had no columns.
   if (block.index == work.fold.item_blocks - 1 && wave_id() == kMixThreads / kWaveSize - 1) {
@@ -70,35 +58,41 @@ void mhc_mix_kernel(const MhcPreProblem problem, const TokenWork work,
   }
 }
 
+// Along z, blocks share out the streams of the result, `block_results` to each.
 template <Math kMath, int kStreams>
-CK_KERNEL(kPostThreads, 1)
-void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work) {
+CK_KERNEL(kPostThreads, kStreams == kUsualStreams ? 7 : 4)
+void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work, const int block_results) {
   release_next_kernel();
   const Residual& residual = problem.residual;
   const FoldedBlock block(work.fold);
   const uint32_t token = block.item;
+  if (token >= static_cast<uint32_t>(residual.tokens)) return;
   const Columns columns(block.index * kPostThreads + thread_id(), residual.width, work.aligned);
   const int64_t first_row = int64_t{token} * residual.streams;
+  const int first_result = block_id_z() * block_results;
+  const int end_result = lesser(first_result + block_results, residual.streams);
+  // The layer has run since the residual was last used, and may have pushed it out of the cache.
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) {
+    if (i < residual.streams) columns.prefetch_row(residual.row(token, i));
+  }
   wait_for_prior_kernel();
-  if (token >= static_cast<uint32_t>(residual.tokens)) return;
 
   // The terms are the layer's output and then the streams. Lane j has their weights in result j.
+  const int own_result = lesser(lane_id(), residual.streams - 1);
+  const float* comb = problem.comb + first_row * residual.streams + own_result;
+  float own[1 + kStreams] = {problem.post[first_row + own_result]};
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) {
+    if (i < residual.streams) own[1 + i] = comb[i * residual.streams];
+  }
   Chunk terms[1 + kStreams];
   columns.load(terms, 1 + residual.streams, [&](int i) {
     return i == 0 ? problem.layer_output + token * problem.layer_output_stride
                   : residual.row(token, i - 1);
   });
-  float own[1 + kStreams] = {};
-  if (lane_id() < residual.streams) {
-    own[0] = problem.post[first_row + lane_id()];
-    const float* column = problem.comb + first_row * residual.streams + lane_id();
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) {
-      if (i < residual.streams) own[1 + i] = column[i * residual.streams];
-    }
-  }
 #pragma unroll 1
-  for (int j = 0; j < residual.streams; ++j) {
+  for (int j = first_result; j < end_result; ++j) {
     float weights[1 + kStreams];
 #pragma unroll
     for (int i = 0; i <= kStreams; ++i) weights[i] = shuffle(own[i], j);
@@ -118,9 +112,9 @@ bool rows_aligned(const Residual& residual) {
          residual.width % kChunkElements == 0;
 }
 
-mhc::Fold fold_tokens(const Residual& residual, int block_chunks) {
+mhc::Fold fold_tokens(const Residual& residual, int threads) {
   return mhc::fold_grid(residual.tokens,
-                        greater(ceil_div(residual.width, block_chunks * kChunkElements), 1));
+                        greater(ceil_div(residual.width, threads * kChunkElements), 1));
 }
 
 Launch shape_of(const mhc::Fold& fold, int threads, void* stream) {
@@ -131,35 +125,40 @@ Launch shape_of(const mhc::Fold& fold, int threads, void* stream) {
 }
 
 template <Math kMath>
-void launch_pre(const MhcPreProblem& problem, const mhc::ProjectionPlan& plan, float* partials,
+void launch_pre(const MhcPreProblem& problem, const DeviceInfo& device, void* workspace,
                 void* stream) {
   const Residual& residual = problem.residual;
+  const mhc::ProjectionPlan plan = mhc::plan_projection(residual, device);
+  ProjectionWork projection{
+      .plan = plan,
+      .aligned = rows_aligned(residual) && rows_aligned(problem.phi, problem.phi_stride),
+      .partials = static_cast<float*>(workspace)};
   if (plan.slices > 0) {
-    const ProjectionWork work{
-        .plan = plan,
-        .fold =
-            mhc::fold_grid(ceil_div(residual.tokens, mhc::kBlockTokens), plan.slices * plan.bands),
-        .aligned = rows_aligned(residual) && rows_aligned(problem.phi, problem.phi_stride),
-        .partials = partials};
-    launch(mhc_project_kernel<kMath>, shape_of(work.fold, kProjectionThreads, stream), problem,
-           work);
+    projection.fold =
+        mhc::fold_grid(ceil_div(residual.tokens, plan.block_tokens), plan.slices * plan.bands);
+    launch(mhc_project_kernel<kMath>,
+           shape_of(projection.fold, plan.block_tokens * mhc::kThreadsPerToken, stream), problem,
+           projection);
   }
-  const TokenWork work{.fold = fold_tokens(residual, kMixThreads * mix_chunks(residual.streams)),
+  const TokenWork work{.fold = fold_tokens(residual, kMixThreads),
                        .aligned = rows_aligned(residual) && rows_aligned(problem.layer_input, 0)};
   launch(residual.streams <= kUsualStreams ? mhc_mix_kernel<kMath, kUsualStreams>
                                            : mhc_mix_kernel<kMath, kMostStreams>,
-         shape_of(work.fold, kMixThreads, stream), problem, work, plan, partials);
+         shape_of(work.fold, kMixThreads, stream), problem, work, projection);
 }
 
 template <Math kMath>
-void launch_post(const MhcPostProblem& problem, void* stream) {
+void launch_post(const MhcPostProblem& problem, const DeviceInfo& device, void* stream) {
   const Residual& residual = problem.residual;
   const TokenWork work{.fold = fold_tokens(residual, kPostThreads),
                        .aligned = rows_aligned(residual) && rows_aligned(problem.out, 0) &&
                                   rows_aligned(problem.layer_output, problem.layer_output_stride)};
+  Launch shape = shape_of(work.fold, kPostThreads, stream);
+  // While processors are idle, reading everything twice costs less than a longer block.
+  shape.grid.z = shape.grid.x <= device.processors ? 2 : 1;
   launch(residual.streams <= kUsualStreams ? mhc_post_kernel<kMath, kUsualStreams>
                                            : mhc_post_kernel<kMath, kMostStreams>,
-         shape_of(work.fold, kPostThreads, stream), problem, work);
+         shape, problem, work, ceil_div(residual.streams, shape.grid.z));
 }
 
 }  // namespace
@@ -172,14 +171,13 @@ void mhc_pre(const MhcPreProblem& problem, const DeviceInfo& device, void* works
              void* stream) {
   const auto run = problem.residual.format == Format::kFloat16 ? launch_pre<Math::kFloat16>
                                                                : launch_pre<Math::kBFloat16>;
-  run(problem, mhc::plan_projection(problem.residual, device), static_cast<float*>(workspace),
-      stream);
+  run(problem, device, workspace, stream);
 }
 
-void mhc_post(const MhcPostProblem& problem, void* stream) {
+void mhc_post(const MhcPostProblem& problem, const DeviceInfo& device, void* stream) {
   const auto run = problem.residual.format == Format::kFloat16 ? launch_post<Math::kFloat16>
                                                                : launch_post<Math::kBFloat16>;
-  run(problem, stream);
+  run(problem, device, stream);
 }
 
 }  // namespace torch_ck::tile

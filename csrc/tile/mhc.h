@@ -11,6 +11,6 @@ namespace torch_ck::tile {
 size_t workspace_bytes(const MhcPreProblem& problem, const DeviceInfo& device);
 void mhc_pre(const MhcPreProblem& problem, const DeviceInfo& device, void* workspace, void* stream);
 
-void mhc_post(const MhcPostProblem& problem, void* stream);
+void mhc_post(const MhcPostProblem& problem, const DeviceInfo& device, void* stream);
 
 }  // namespace torch_ck::tile

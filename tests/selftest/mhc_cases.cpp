@@ -186,7 +186,7 @@ std::string check_pre(const Shape& shape, const DeviceInfo& device) {
   return post.fault() + comb.fault() + layer_input.fault();
 }
 
-std::string check_post(const Shape& shape) {
+std::string check_post(const Shape& shape, const DeviceInfo& device) {
   const int n = shape.streams;
   Random random(shape.width);
   const auto normal = [&](int) { return random.normal(); };
@@ -202,7 +202,7 @@ std::string check_post(const Shape& shape) {
                   .post = post.floats(),
                   .comb = comb.floats(),
                   .out = out.data()},
-                 nullptr);
+                 device, nullptr);
 
   for (int row = 0; row < shape.tokens * n; ++row) {
     const int token = row / n;
@@ -237,8 +237,11 @@ std::vector<Case> mhc_cases(const DeviceInfo& device) {
   for (const Shape& shape : shapes) {
     cases.push_back({"mhc_pre " + shape.name(), [=] { return check_pre(shape, device); }});
     if (shape.width == 0) continue;
-    cases.push_back({"mhc_post " + shape.name(), [=] { return check_post(shape); }});
+    cases.push_back({"mhc_post " + shape.name(), [=] { return check_post(shape, device); }});
   }
+  // Enough tokens for the projection's largest blocks.
+  const Shape many = {.tokens = 2050, .streams = 2, .width = 8};
+  cases.push_back({"mhc_pre " + many.name(), [=] { return check_pre(many, device); }});
   return cases;
 }
 

@@ -9,19 +9,20 @@
 
 #include "tile/mhc/rows.h"
 
-#ifndef __HIP__
-#include "tile/cuda/prefetch.h"
-#endif
-
 namespace torch_ck::tile {
 
-inline constexpr int kProjectionThreads = 256;
+inline constexpr int kMostProjectionThreads =
+    mhc::most_block_tokens(kArchitecture) * mhc::kThreadsPerToken;
 
 struct ProjectionWork {
   mhc::ProjectionPlan plan;
   mhc::Fold fold;  // of blocks of tokens
   bool aligned;    // the rows of the residual and of phi are whole, aligned chunks
   float* partials;
+
+  [[nodiscard]] CK_DEVICE float* line(int64_t token, int slice) const {
+    return partials + (token * plan.slices + slice) * plan.line();
+  }
 };
 
 struct Parts {
@@ -49,29 +50,34 @@ class Projection {
     const FoldedBlock block(work.fold);
     slice_ = block.index / work.plan.bands;
     first_row_ = block.index % work.plan.bands * mhc::kBandRows;
-    first_token_ = block.item * mhc::kBlockTokens + wave_id() * kWaveTokens;
+    first_token_ = block.item * work.plan.block_tokens + wave_id() * kWaveTokens;
   }
 
   CK_DEVICE void run() {
     const int stages = problem_.residual.streams * work_.plan.stream_stages;
     const bool has_tokens = first_token_ < token_count();
+    const bool moves_phi = wave_id() < kPhiWaves;
     auto& buffers = shared<Buffers>();
-    prefetch_phi(stages);
+    if (moves_phi) prefetch_phi(stages);
     wait_for_prior_kernel();
 
-    Phi phi = load_phi(stage_at(slice_));
-    Tokens tokens{};
-    if (has_tokens) load_tokens(stage_at(slice_), tokens);
+    Phi phi{};
+    Tokens next_tokens{};
+    if (moves_phi) phi = load_phi(stage_at(slice_));
+    if (has_tokens) load_tokens(stage_at(slice_), next_tokens);
     int buffer = 0;
 #pragma unroll 1
     for (int next = slice_ + work_.plan.slices;; next += work_.plan.slices, buffer ^= 1) {
+      const bool more = next < stages;
       const Stage stage = stage_at(next);
-      store_phi(phi, buffers.at[buffer]);
-      if (next < stages) phi = load_phi(stage);
+      if (moves_phi) store_phi(phi, buffers.at[buffer]);
+      const Tokens tokens = next_tokens;
+      if (more && moves_phi) phi = load_phi(stage);
+      if (more && has_tokens && kLoadsAhead) load_tokens(stage, next_tokens);
       block_barrier();
       if (has_tokens) multiply(buffers.at[buffer], tokens);
-      if (next >= stages) break;
-      if (has_tokens) load_tokens(stage, tokens);
+      if (!more) break;
+      if (has_tokens && !kLoadsAhead) load_tokens(stage, next_tokens);
     }
     store_partials();
   }
@@ -79,7 +85,7 @@ class Projection {
  private:
   using Instruction = Atom<Math::kBFloat16>;
 
-  static constexpr int kWaveTokens = mhc::kBlockTokens * kWaveSize / kProjectionThreads;
+  static constexpr int kWaveTokens = kWaveSize / mhc::kThreadsPerToken;
   static constexpr int kTokenTiles = kWaveTokens / Lanes::kTokens;
   // Row r of the band becomes rows 2r and 2r + 1, whose results land in one lane.
   static constexpr int kRowTiles = 2 * mhc::kBandRows / kTileRows;
@@ -87,9 +93,12 @@ class Projection {
   static constexpr int kLaneChunks = kStageChunks / Lanes::kGroups;
   // A step is as many of a lane's chunks as make whole instructions.
   static constexpr int kStepChunks = ceil_div(Instruction::kWords, 4);
-  // A thread moves phi in pieces of four elements, all in the same columns.
+  // On RDNA3 a lane holds its token's whole stage, and has no registers for a second.
+  static constexpr bool kLoadsAhead = Lanes::kGroups > 1;
+  // The waves that every block has move phi, in pieces of four elements.
+  static constexpr int kPhiWaves = mhc::kFewestBlockTokens / kWaveTokens;
   static constexpr int kRowPieces = mhc::kStageColumns / 4;
-  static constexpr int kPassRows = kProjectionThreads / kRowPieces;
+  static constexpr int kPassRows = kPhiWaves * kWaveSize / kRowPieces;
   static constexpr int kPasses = mhc::kBandRows / kPassRows;
   static_assert(kPasses * kPassRows == mhc::kBandRows && Lanes::kGroups <= mhc::kSquareParts);
 
@@ -144,17 +153,15 @@ class Projection {
   }
 
   // With few tokens a block has a stage or two, and their latency is most of its time.
-  CK_DEVICE void prefetch_phi([[maybe_unused]] int stages) const {
-#ifndef __HIP__
+  CK_DEVICE void prefetch_phi(int stages) const {
     // A wave sends its requests one after another, so they are dealt out to all waves.
-    const int request = lane_id() * (kProjectionThreads / kWaveSize) + wave_id();
+    const int request = lane_id() * kPhiWaves + wave_id();
     const int index = slice_ + request / mhc::kBandRows * work_.plan.slices;
     if (request >= 2 * mhc::kBandRows || index >= stages) return;
     const Stage stage = stage_at(index);
     if (!stage.whole) return;
-    prefetch_l2(phi_at(request % mhc::kBandRows, stage.stream, stage.column),
-                mhc::kStageColumns * phi_bytes());
-#endif
+    prefetch(phi_at(request % mhc::kBandRows, stage.stream, stage.column),
+             mhc::kStageColumns * phi_bytes());
   }
 
   template <int kWords>
@@ -286,16 +293,12 @@ class Projection {
     }
   }
 
-  [[nodiscard]] CK_DEVICE float* line_of(uint32_t token) const {
-    return work_.partials + (int64_t{token} * work_.plan.slices + slice_) * work_.plan.line();
-  }
-
   CK_DEVICE void store_partials() const {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const uint32_t first = first_token_ + tile * Lanes::kTokens;
       if (first_row_ == 0 && first + Lanes::operand_token() < token_count()) {
-        float* parts = line_of(first + Lanes::operand_token()) + Lanes::group();
+        float* parts = work_.line(first + Lanes::operand_token(), slice_) + Lanes::group();
 #pragma unroll
         for (int i = 0; i < mhc::kSquareParts; i += Lanes::kGroups) {
           parts[i] = i == 0 ? squares_[tile] : 0;
@@ -305,7 +308,8 @@ class Projection {
       for (int t = 0; t < Lanes::kResultTokens; ++t) {
         const uint32_t token = first + Lanes::result_token() + t;
         if (token >= token_count()) continue;
-        float* products = line_of(token) + mhc::kSquareParts + first_row_ + Lanes::result_row() / 2;
+        float* products =
+            work_.line(token, slice_) + mhc::kSquareParts + first_row_ + Lanes::result_row() / 2;
 #pragma unroll
         for (int i = 0; i < kRowTiles * Lanes::kRun; i += 2) {
           const float* high =

@@ -7,6 +7,10 @@
 #include "tile/convert.h"
 #include "tile/words.h"
 
+#ifndef __HIP__
+#include "tile/cuda/prefetch.h"
+#endif
+
 namespace torch_ck::tile {
 
 inline constexpr int kElementBytes = Residual::kElementBytes;
@@ -22,6 +26,13 @@ struct FoldedBlock {
   uint32_t item;
   int index;  // among the item's blocks
 };
+
+// For the time before wait_for_prior_kernel(), which AMD GPUs do not have. Takes aligned chunks.
+CK_DEVICE void prefetch([[maybe_unused]] const uint8_t* address, [[maybe_unused]] int bytes) {
+#ifndef __HIP__
+  prefetch_l2(address, bytes);
+#endif
+}
 
 // Element `index` of packed pairs.
 template <Math kMath, int kCount>
@@ -54,6 +65,12 @@ struct Columns {
       : offset(static_cast<uint32_t>(chunk) * kChunkBytes),
         count(width - chunk * kChunkElements),
         aligned(rows_aligned) {}
+
+  // Asks the cache for the whole wave's chunks.
+  CK_DEVICE void prefetch_row(const uint8_t* row) const {
+    if (!aligned || count <= 0 || lane_id() != 0) return;
+    prefetch(row + offset, lesser(count, kWaveSize * kChunkElements) * kElementBytes);
+  }
 
   // Loads the first `present` rows, and makes the others zero.
   template <int kRows, typename Row>
