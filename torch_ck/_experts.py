@@ -30,7 +30,8 @@ class LazyExperts(Sequence[Expert]):
 
 
 def halves(layer: QuantLinear) -> list[QuantLinear]:
-    return [output_shard(layer, index, layer.out_features // 2) for index in (0, 1)]
+    width = layer.out_features // 2
+    return [output_shard(layer, start, width) for start in (0, width)]
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 
 
 def _check_expert(index: int, layers: Expert) -> None:
-    is_sequence = isinstance(layers, Sequence) and len(layers) in (2, 3)
+    is_sequence = isinstance(layers, Sequence | nn.ModuleList) and len(layers) in (2, 3)
     if not is_sequence or not all(isinstance(layer, QuantLinear) for layer in layers):
         raise ValueError(
             f"expert {index} is not two or three QuantLinear; expected (gate, up, down)"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from torch_ck._experts import Expert, LazyExperts, QuantExperts, halves, weighted_sum
+from torch_ck._formats import SMALLEST_GROUP
 from torch_ck._layer import QuantLayer, require_width
 from torch_ck._linear import QuantLinear
 from torch_ck._regroup import input_shard, output_shard, select_outputs
@@ -39,7 +40,7 @@ def _gather(x: Tensor, group: Group) -> Tensor:
 
 def column_shard(layer: QuantLinear | nn.Linear, index: int, width: int) -> QuantLinear | nn.Linear:
     if isinstance(layer, QuantLinear):
-        return output_shard(layer, index, width)
+        return output_shard(layer, index * width, width)
     bias = None if layer.bias is None else layer.bias.split(width)[index]
     return _plain_linear(layer.weight.split(width)[index], bias)
 
@@ -49,7 +50,7 @@ class _SharedScales(nn.Module):
 
     groups: Tensor | None  # for each of the shard's input groups, the whole layer's group
 
-    def __init__(self, layer: QuantLayer, shard: QuantLayer, group: Group) -> None:
+    def __init__(self, layer: QuantLayer, shard: QuantLayer, start: int, group: Group) -> None:
         super().__init__()
         self.group, groups, width = group, None, shard.in_features
         size, local_size = (
@@ -58,7 +59,7 @@ class _SharedScales(nn.Module):
         )
         if layer.activations != "none" and layer.input_scale is None and size != local_size:
             first = torch.arange(0, width, local_size, device=layer.weight.device)
-            groups = (distributed.get_rank(group) * width + first) // size
+            groups = (start + first) // size
             self.group_count = -(-layer.in_features // size)
         self.register_buffer("groups", groups, persistent=False)
 
@@ -123,8 +124,8 @@ class RowParallelLinear(nn.Module):
         self.input_width = layer.in_features if split_input else width
         self.shard: QuantLinear | nn.Linear
         if isinstance(layer, QuantLinear):
-            self.shard = input_shard(layer, rank, width)
-            self.shared_scales = _SharedScales(layer, self.shard, group)
+            self.shard = input_shard(layer, self.start, width, width)
+            self.shared_scales = _SharedScales(layer, self.shard, self.start, group)
         else:
             bias = layer.bias if rank == 0 else None
             self.shard = _plain_linear(layer.weight.split(width, dim=1)[rank], bias)
@@ -151,19 +152,32 @@ class RowParallelLinear(nn.Module):
         return total.to(x.dtype)
 
 
-def _expert_shard(expert: Expert, rank: int, width: int, is_interleaved: bool) -> Expert:
+def _expert_span(size: int, group: Group) -> tuple[int, int, int]:
+    """This rank's start and width, and the unit in which the features are dealt out."""
+    rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
+    # Equal shares of gpt-oss's 2880 on 8 ranks would need groups smaller than the op's smallest.
+    units = (2 * SMALLEST_GROUP, SMALLEST_GROUP) if size % (ranks * SMALLEST_GROUP) else ()
+    unit = next((unit for unit in units if size % unit == 0 and size >= ranks * unit), None)
+    unit = unit or equal_share(size, "inner features", group)
+    start, end = (index * (size // unit) // ranks * unit for index in (rank, rank + 1))
+    return start, end - start, unit
+
+
+def _expert_shard(
+    expert: Expert, start: int, width: int, unit: int, is_interleaved: bool
+) -> Expert:
     *firsts, down = expert
     if not is_interleaved and firsts[0].out_features != down.in_features:
         firsts = halves(firsts[0])
     step = 2 if is_interleaved else 1
     if down.input_order is None:
-        firsts = [output_shard(layer, rank, step * width) for layer in firsts]
+        firsts = [output_shard(layer, step * start, step * width) for layer in firsts]
     else:
         # A rank computes the very features that its sorted columns need, so none are exchanged.
-        features = down.input_order.split(width)[rank]
+        features = down.input_order[start : start + width]
         rows = (step * features[:, None] + torch.arange(step, device=features.device)).flatten()
         firsts = [select_outputs(layer, rows) for layer in firsts]
-    return [*firsts, input_shard(down, rank, width)]
+    return [*firsts, input_shard(down, start, width, unit)]
 
 
 class ParallelExperts(QuantExperts):
@@ -176,14 +190,14 @@ class ParallelExperts(QuantExperts):
         group: Group,
         is_interleaved: bool,
     ) -> None:
-        down, rank = experts[0][-1], distributed.get_rank(group)
-        width = equal_share(down.in_features, "inner features", group)
+        down = experts[0][-1]
+        span = _expert_span(down.in_features, group)
         shards = LazyExperts(
-            len(experts), lambda index: _expert_shard(experts[index], rank, width, is_interleaved)
+            len(experts), lambda index: _expert_shard(experts[index], *span, is_interleaved)
         )
         super().__init__(shards, activation)
         self.group = group
-        self.shared_scales = _SharedScales(down, self.down_proj, group)
+        self.shared_scales = _SharedScales(down, self.down_proj, span[0], group)
 
     def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         down = self.down_proj

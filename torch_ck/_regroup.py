@@ -57,9 +57,9 @@ def _regrid(arguments: dict[str, Any], shape: Block, new: Block, start: Block = 
     arguments["block_size"] = new
 
 
-def output_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
-    """The layer that computes the `index`th `width` outputs."""
-    arguments, rows = _arguments_of(layer), slice(index * width, (index + 1) * width)
+def output_shard(layer: QuantLinear, start: int, width: int) -> QuantLinear:
+    """The layer that computes `width` outputs from `start` on."""
+    arguments, rows = _arguments_of(layer), slice(start, start + width)
     gn, gk = layer.block_size
     # Kernels are tuned for whole blocks and for single rows, so nothing in between is chosen.
     block = (gn if gn == -1 or rows.start % gn == 0 else 1, gk)
@@ -104,10 +104,13 @@ def _group_within(group: int, width: int) -> int:
     return -1 if group == -1 else math.gcd(group, width)
 
 
-def input_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
-    """The layer that adds up the `index`th `width` weight columns. The first one adds the bias."""
-    arguments, start = _arguments_of(layer), index * width
-    block = (layer.block_size[0], _group_within(layer.block_size[1], width))
+def input_shard(layer: QuantLinear, start: int, width: int, unit: int) -> QuantLinear:
+    """The layer that adds up `width` weight columns from `start` on. The first adds the bias.
+
+    Every shard's width is a multiple of `unit`, so that they all get the same groups.
+    """
+    arguments = _arguments_of(layer)
+    block = (layer.block_size[0], _group_within(layer.block_size[1], unit))
     _regrid(arguments, (layer.out_features, width), block, (0, start))
     per_byte = layer.in_features // arguments["weight"].shape[1]
     if width % per_byte:
@@ -115,9 +118,9 @@ def input_shard(layer: QuantLinear, index: int, width: int) -> QuantLinear:
     arguments["weight"] = arguments["weight"][:, start // per_byte : (start + width) // per_byte]
     if layer.activations != "none":
         rows, group = layer.input_block_size
-        arguments["input_block_size"] = (rows, _group_within(group, width))
+        arguments["input_block_size"] = (rows, _group_within(group, unit))
     arguments["input_order"] = None  # it indexes the whole input, so the caller applies it
-    if index > 0:
+    if start > 0:
         arguments["bias"] = None
     return QuantLinear(**arguments).train(layer.training)
 

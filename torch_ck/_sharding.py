@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import distributed, nn
 
-from torch_ck._expert_modules import activation_of, is_quantizable, weights_of
+from torch_ck._expert_modules import activation_of, is_quantizable
 from torch_ck._experts import Expert
 from torch_ck._parallel import (
     ColumnParallelLinear,
@@ -80,7 +80,6 @@ class Sharder:
         except ValueError as error:
             raise ValueError(f"cannot shard {name}: {error}") from error
 
-    def experts(self, name: str, module: Any, experts: Sequence[Expert]) -> ParallelExperts:
-        equal_share(weights_of(module)[1].shape[2], f"inner features of {name}", self.group)
+    def experts(self, module: Any, experts: Sequence[Expert]) -> ParallelExperts:
         is_interleaved = module.has_gate and not module.is_concatenated
         return ParallelExperts(experts, activation_of(module), self.group, is_interleaved)

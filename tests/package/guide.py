@@ -1,4 +1,4 @@
-"""The examples of docs/guide.md, with a local model in place of the hub's."""
+"""The examples of docs/guide.md, with local models in place of the hub's."""
 
 import re
 from pathlib import Path
@@ -10,4 +10,5 @@ def examples(model_folder, *, distributed):
     code = "\n".join(block for block in blocks if ("init_process_group" in block) == distributed)
     code, count = re.subn(r'(?m)^name = ".*"$', f"name = {str(model_folder)!r}", code)
     assert count == 1
-    return code
+    mixture = f"mixture_name = {str(model_folder.parent / 'mixture')!r}"
+    return re.sub(r'(?m)^mixture_name = ".*"$', mixture, code)

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 from guide import examples
-from tiny_models import TOKENS, save_with_tokenizer, tiny_llama
+from tiny_models import TOKENS, save_with_tokenizer, tiny_llama, tiny_mixture
 
 import torch_ck
 
@@ -32,6 +32,7 @@ def test_a_merged_decoder_is_one_graph_for_every_length(device):
 
 def test_the_guide(tmp_path, monkeypatch):
     save_with_tokenizer(tiny_llama(num_hidden_layers=1), tmp_path / "model")
+    tiny_mixture("granitemoe").save_pretrained(tmp_path / "mixture")
     monkeypatch.chdir(tmp_path)
     # Inductor would spend a minute compiling the rest of the model.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))

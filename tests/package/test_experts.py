@@ -152,7 +152,7 @@ def test_refusals():
         ((x, weights, weights), "expected integers"),
     ]:
         with pytest.raises(RuntimeError, match=message):
-            QuantExperts([good])(*inputs)
+            QuantExperts([nn.ModuleList(good)])(*inputs)
 
 
 @pytest.mark.slow

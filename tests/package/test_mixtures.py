@@ -8,9 +8,8 @@ import torch
 from tiny_models import TOKENS, check_against, looped, tiny_mixture, transformers
 
 # isort: split
-from checkpoints import BLOCK_FP8, FORMATS, edit_config, edit_tensors, mxfp4, write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, distance, emulate_model, same_state
-from safetensors.torch import load_file
+from checkpoints import FORMATS, edit_config, edit_tensors, mxfp4, write_checkpoint
+from emulation import SCHEMES, EmulatedLinear, distance, emulate_model, same_bits, same_state
 
 import torch_ck
 from torch_ck import QuantExperts
@@ -197,21 +196,29 @@ def test_transformers_reads_what_is_saved(tmp_path, architecture, scheme):
             weight = read.get_submodule(name).weight.double()
             torch.testing.assert_close(weight, twin.values, rtol=2**-8, atol=0)
     assert distance(theirs.float()(TOKENS).logits, ours(TOKENS).logits) < 0.12
+    if config_type == "CompressedTensorsConfig":  # which by default stays compressed until it runs
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "out", dtype=torch.bfloat16
+        )
+        assert distance(theirs(TOKENS).logits, ours(TOKENS).logits) < 0.12
 
 
-def test_stacks_are_saved_as_transformers_holds_them(device, tmp_path):
-    model = torch_ck.quantize_model(tiny_mixture("granitemoe", inner=128).to(device))
-    model.save_pretrained(tmp_path)
-    assert same_state(load(tmp_path, device).state_dict(), model.state_dict())
+def test_stacks_are_saved_as_transformers_holds_them(tmp_path, monkeypatch):
+    pytest.importorskip("accelerate")
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    from transformers.integrations.finegrained_fp8 import FP8Experts
+    model = torch_ck.quantize_model(tiny_mixture("granitemoe", inner=128))
+    with pytest.warns(UserWarning, match="only on a GPU"):
+        model.save_pretrained(tmp_path)
+    assert same_state(load(tmp_path).state_dict(), model.state_dict())
 
-    prefix, stored = (
-        "model.layers.0.block_sparse_moe.experts.",
-        load_file(tmp_path / "model.safetensors"),
-    )
-    stacks = {key.removeprefix(prefix): t for key, t in stored.items() if key.startswith(prefix)}
-    FP8Experts(model.config, tuple(BLOCK_FP8["weight_block_size"])).load_state_dict(stacks)
+    # It then loads as it would on a GPU.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    theirs = type(model).from_pretrained(tmp_path).state_dict()
+    for key, tensor in model.state_dict().items():
+        if ".experts." in key:
+            their_key = key.replace(".weight_scale", "_scale_inv").removesuffix(".weight")
+            assert same_bits(theirs[their_key], tensor)
 
 
 def test_what_transformers_would_misread_is_not_saved(tmp_path):

@@ -23,6 +23,7 @@ FORMATS = ("block", "fp8-static", "gptq-order", "awq")
 MIXTURES = {
     "aligned": ("block", "qwen3_moe", {"inner": 256}),
     "unaligned": ("block", "qwen3_moe", {"inner": 384, "num_key_value_heads": 1}),
+    "unequal": ("block", "qwen3_moe", {"inner": 208}),  # 96 and 112
     "latent": ("quark-channel", "deepseek_v3", {}),
     "static": ("fp8-static", "qwen3_moe", {}),
     "ordered": ("gptq-order", "mixtral", {"inner": 256}),
@@ -113,7 +114,7 @@ def check_mixtures(folder):
         require_same_logits(model, whole, name)
         tokens = [m.generate(TOKENS[:1], max_new_tokens=2) for m in (model, whole)]
         assert torch.equal(*tokens)
-        with pytest.raises(ValueError, match="sharded|activation order"):
+        with pytest.raises(ValueError, match=r"sharded|activation order"):
             model.save_pretrained(folder / "refused")
 
 

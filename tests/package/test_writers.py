@@ -73,16 +73,14 @@ def test_compressed_tensors(device, tmp_path, model, preset, inputs):
     check_against(load(tmp_path, device), emulated)
 
 
-def dequantized_by_transformers(folder, config_type, is_quantized, inputs=()):
-    options = {"quantization_config": config_type(dequantize=True), "dtype": torch.float32}
-    emulated = looped(transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float())
+def emulate_layers(model, is_quantized, inputs=()):
+    emulated = looped(model)
     for name, module in projections(emulated):
         if is_quantized(name):
             emulated.set_submodule(name, EmulatedLinear(module.weight, module.bias, *inputs))
     return emulated
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_block_fp8_of_transformers(device, tmp_path, monkeypatch, model):
     pytest.importorskip("accelerate")
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -93,8 +91,12 @@ def test_block_fp8_of_transformers(device, tmp_path, monkeypatch, model):
     model.save_pretrained(tmp_path / "plain")
     theirs = type(model).from_pretrained(tmp_path / "plain", quantization_config=config_type())
     theirs.save_pretrained(tmp_path / "fp8")
-    inputs = ("fp8", (1, 128))
-    emulated = dequantized_by_transformers(tmp_path / "fp8", config_type, bool, inputs)
+    held = theirs.state_dict()
+    for name, parameter in model.named_parameters():
+        if (scale := held.get(f"{name}_scale_inv")) is not None:
+            spread = scale.repeat_interleave(128, -1).repeat_interleave(128, -2)
+            parameter.data = held[name].float() * spread
+    emulated = emulate_layers(model, bool, ("fp8", (1, 128)))
     check_against(load(tmp_path / "fp8", device), emulated)
 
 
@@ -111,8 +113,9 @@ def test_gpt_oss_as_transformers_reads_it(device, tmp_path):
             stored[f"{name}_scales"] = torch.randint(119, 123, grid, dtype=torch.uint8)
     edit_tensors(tmp_path, stored)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    config_type = transformers.Mxfp4Config
-    emulated = dequantized_by_transformers(tmp_path, config_type, lambda name: "experts" in name)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).float()
+    emulated = emulate_layers(theirs, lambda name: "experts" in name)
     check_against(load(tmp_path, device), emulated)
 
 

@@ -73,7 +73,7 @@ def _keys_by_module(model: Any, checkpoint: Checkpoint) -> dict[str, dict[str, s
     converters = [t for t in transforms if isinstance(t, WeightConverter)]
     modules = dict(model.named_modules(remove_duplicate=False))
     experts = {name for name, module in modules.items() if _expert_modules.is_experts(module)}
-    prefix = f"{model.base_model_prefix}."
+    prefix, state = f"{model.base_model_prefix}.", model.state_dict().keys()
 
     def holder_of(owner: str) -> str:
         """The module of the model. In files, each expert may have layers of its own."""
@@ -84,6 +84,8 @@ def _keys_by_module(model: Any, checkpoint: Checkpoint) -> dict[str, dict[str, s
     keys: dict[str, dict[str, str]] = defaultdict(dict)
     for key in checkpoint.files:
         renamed, _ = rename_source_key(key, renamings, [])
+        if key in state and renamed not in state:  # a pattern for older names caught a current one
+            renamed = key
         owner, _, part = renamed.rpartition(".")
         candidates = (owner, prefix + owner, owner.removeprefix(prefix))
         owner = next((name for name in candidates if holder_of(name) in modules), owner)
@@ -269,7 +271,7 @@ class Loader:
     ) -> QuantExperts:
         try:
             if sharder:
-                return sharder.experts(name, module, experts)
+                return sharder.experts(module, experts)
             return QuantExperts(experts, _expert_modules.activation_of(module))
         except UnlikeExperts as error:
             raise self.checkpoint.error(name, f"cannot be stacked: {error}") from error

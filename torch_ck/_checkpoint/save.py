@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -54,6 +55,12 @@ def _settings(
         return {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
     samples = [layer for writer in writers for layer in writer.first_expert]
     if block_fp8 := standard.block_fp8_settings([*layers.values(), *samples]):
+        if not all(writer.layer_names for writer in writers):
+            warnings.warn(
+                "this architecture stores its experts stacked. Transformers applies their scales "
+                "only on a GPU with FP8, and gives wrong results where it dequantizes instead",
+                stacklevel=4,
+            )
         return block_fp8 | {"modules_to_not_convert": skipped}
     groups = [group for writer in writers for group in writer.compressed_groups()]
     if any(group != groups[0] for group in groups):
