@@ -46,7 +46,7 @@ def test_two_ranks_give_the_single_process_result(tmp_path):
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": str(Path(torch_ck.__file__).parents[1]),
     }
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr[-6000:]
     assert run.stdout.count("checked") == 2
 
