@@ -207,8 +207,8 @@ class CaseList {
                  .blocks = 8});
     // Experts on both sides of where lanes and rounds of the search meet. The others' offsets fall.
     for (const int split_k : {1, 2}) {
-      std::vector<int32_t> offsets(600);
-      int end = 0;
+      std::vector<int32_t> offsets(600, 1);
+      int end = 1;
       for (const int expert : {3, 4, 7, 8, 255, 256, 511, 599}) {
         offsets[expert] = end += expert == 8 ? tokens + 1 : 2;
       }
