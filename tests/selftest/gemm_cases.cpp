@@ -246,10 +246,9 @@ class CaseList {
                                    {.m = 2, .n = 16, .k = 4096, .split_k = 0}};
     add_list(draw(kListMode, fp8, fp8), mixed);
     add_list(draw(batch_invariant(kListMode), kBFloat16, kInt4), mixed);
-    std::vector<GemmSpec> many;
-    for (int i = 0; i < 25; ++i) {
-      many.push_back(
-          {.m = 1 + i % 5, .n = 7 + i, .k = 144 + i % 2 * 128, .split_k = 1 + i % 3 / 2});
+    std::vector<GemmSpec> many(25);
+    for (int i = 0; i < std::ssize(many); ++i) {
+      many[i] = {.m = 1 + i % 5, .n = 7 + i, .k = 144 + i % 2 * 128, .split_k = 1 + i % 3 / 2};
     }
     add_list(draw(kListMode, kInt8, kInt8), many);
   }

@@ -167,7 +167,7 @@ std::string check(const GemmSpec& spec, const DeviceInfo& device, uint64_t seed)
   run(spec, problem, device);
   const Bytes result = gemm.result();
   const TileKernel kernel = spec.kernel ? *spec.kernel : plan_tiles(problem, device).kernel;
-  const std::string fault =
+  std::string fault =
       compare(spec, kernel, device.architecture, result, data.a, [&](int) { return &data; });
   if (!fault.empty() || !spec.batch_invariant) return fault;
   return check_invariance(spec, gemm.addresses(), result, device);
