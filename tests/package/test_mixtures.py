@@ -109,7 +109,7 @@ def test_quantizing_in_memory_and_while_loading(device, tmp_path, architecture, 
     check_against(loaded, emulated)
 
 
-@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("architecture", ["mixtral", "gpt_oss", "deepseek_v4"])
 def test_skipped_experts_load_as_they_are(tmp_path, architecture):
     model, skip = tiny_mixture(architecture), ["lm_head", "experts"]
     model.save_pretrained(tmp_path)
@@ -201,6 +201,25 @@ def test_transformers_reads_what_is_saved(tmp_path, architecture, scheme):
             tmp_path / "out", dtype=torch.bfloat16
         )
         assert distance(theirs(TOKENS).logits, ours(TOKENS).logits) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("scheme", "skip"), [("int4-group", "experts"), ("int4-group", "1.mlp"), ("fp8-block", "1.mlp")]
+)
+@torch.no_grad()
+def test_transformers_reads_experts_that_were_skipped(tmp_path, scheme, skip):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("compressed_tensors")
+    model = tiny_mixture("mixtral", inner=128, num_hidden_layers=2)
+    torch_ck.quantize_model(model, scheme, ["lm_head", skip]).save_pretrained(tmp_path)
+    assert same_state(load(tmp_path).state_dict(), model.state_dict())
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    theirs, report = type(model).from_pretrained(
+        tmp_path, output_loading_info=True, **(options if "fp8" in scheme else {})
+    )
+    assert not any(report.values())
+    skipped = [m.model.layers[1].mlp.experts.state_dict() for m in (theirs, model)]
+    assert same_state(*skipped)
 
 
 def test_stacks_are_saved_as_transformers_holds_them(tmp_path, monkeypatch):

@@ -45,6 +45,8 @@ _MIXTURES = {
     "granitemoe": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 32, "swiglu_limit": 1.0},
     "deepseek_v3": _LATENT_ATTENTION | _GROUPED_ROUTING | {"first_k_dense_replace": 0},
+    "deepseek_v4": {"n_routed_experts": 4, "q_lora_rank": 64, "o_lora_rank": 32, "head_dim": 64}
+    | {"o_groups": 2, "index_n_heads": 2, "num_key_value_heads": 1},
     "nemotron_h": {"n_routed_experts": 4, "layers_block_type": ["moe"]}
     | {"moe_shared_expert_intermediate_size": 128},
 }

@@ -66,9 +66,16 @@ def _settings(
     if any(group != groups[0] for group in groups):
         raise ValueError("the experts are in several formats; Transformers reads only one")
     plain = [rf"re:{name}\..*" for name in skipped if name.endswith(".experts")]
-    if plain and groups and "pack" in groups[0]["format"]:
-        raise ValueError("only some experts are quantized; Transformers reads that only in FP8")
     return standard.compressed_settings(layers, groups[0] if groups else None, skipped + plain)
+
+
+def _must_keep_stacks(model: Any, writers: list[ExpertsWriter], settings: Settings) -> bool:
+    """Transformers takes stacks of experts apart as it saves, unless it is told not to."""
+    if not all(writer.layer_names for writer in writers):
+        return True  # it would overlook their scales
+    # In compressed-tensors it expects that experts which lie apart are quantized.
+    has_plain_experts = any(map(_expert_modules.is_experts, model.modules()))
+    return has_plain_experts and settings["quant_method"] == "compressed-tensors"
 
 
 def _to_standard(
@@ -135,8 +142,7 @@ def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[P
             staged,
             state_dict=state,
             max_shard_size=max_shard_size,
-            # Its way back to older layouts of stacks knows nothing of scales.
-            save_original_format=all(writer.layer_names for writer in writers),
+            save_original_format=not _must_keep_stacks(model, writers, settings),
         )
         if not (staged / "config.json").exists():
             return  # in a process group, Transformers writes on the first rank alone
