@@ -1,0 +1,145 @@
+#include "core/mixed_plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+namespace torch_ck::hopper::mixed {
+namespace {
+
+// Leaves room to round a coordinate up to a whole tile in 32 bits.
+constexpr int kLargestExtent = std::numeric_limits<int>::max() - 1024;
+constexpr int64_t kLargestTmaStride = int64_t{1} << 40;
+
+// A slice stays in the tensor cores' accumulators from start to end. A longer one could overflow
+// them for INT8, or break the error bound, as they truncate when they add floats.
+constexpr int kLongestSlice = (1 << 17) - 256;
+
+bool tma_can_read(const Operand& operand, int k) {
+  const int64_t bytes = int64_t{k} * bits_of(operand.format) / 8;
+  if (!operand.chunks_are_aligned() || !operand.permutation.is_identity()) return false;
+  // TMA zero-fills past the end of a row, but would read a tile's padding, which may hold NaN.
+  if (operand.preshuffled && is_fp8(operand.format) && bytes % kChunkBytes != 0) return false;
+  const int64_t stride = operand.preshuffled ? operand.tile_stride : operand.row_stride;
+  return stride >= bytes && stride < kLargestTmaStride;
+}
+
+// The kernels read E8M0 scales two at a time.
+bool is_mxfp4_scale(const BlockValues& scale, int k) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(scale.data));
+  return scale.format == Format::kE8M0 && scale.k_shift == 5 && scale.k_stride == 1 &&
+         (address | scale.row_stride | ceil_div(k, 32)) % 2 == 0;
+}
+
+// Scales that vary along K are multiplied into the weights. The roundings of one group lean the
+// same way, so groups must be short.
+bool weight_scale_fits(const GemmProblem& p) {
+  const BlockValues& scale = p.b_scale;
+  if (p.a.format == Format::kInt8) return p.b.format == Format::kInt8 && !scale.varies_along_k();
+  const auto has_groups_from = [&](int shortest) {
+    return !scale.varies_along_k() ||
+           (bits_of(scale.format) >= 16 && 1 << scale.k_shift >= shortest && scale.k_shift <= 7);
+  };
+  switch (p.b.format) {
+    case Format::kInt4: return has_groups_from(32);
+    case Format::kFp4: return is_mxfp4_scale(scale, p.k);
+    case Format::kE4M3:
+    case Format::kInt8: return has_groups_from(128);
+    default: return false;
+  }
+}
+
+bool is_supported(const GemmProblem& p) {
+  const auto has_32_bit_indices = [&](const BlockValues& values, int rows) {
+    return values.index(rows - 1, p.k - 1) <= kLargestExtent;
+  };
+  const bool token_scale_fits =
+      p.a.format == Format::kInt8 ? !p.a_scale.varies_along_k() : !p.a_scale.present();
+  return p.k > 0 && std::max(p.m, p.n) <= kLargestExtent && !p.batch_invariant &&
+         tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) && token_scale_fits &&
+         weight_scale_fits(p) && has_32_bit_indices(p.a_scale, p.m) &&
+         has_32_bit_indices(p.b_scale, p.n) && has_32_bit_indices(p.b_zero, p.n) &&
+         has_32_bit_indices(p.bias, p.n);
+}
+
+float predict_microseconds(const GemmProblem& p, const Device& device, const Plan& plan,
+                           int64_t tiles) {
+  const Family& family = kFamilies[plan.family];
+  const double tokens = kTileTokens[plan.tile];
+  const double room = device.clusters[plan.slices] * plan.slices;
+  const double sharing = std::ceil(plan.blocks / room);
+  const double waves = std::ceil(static_cast<double>(tiles) * plan.slices / plan.blocks);
+  const double steps = ceil_div(ceil_div(p.k, family.step_depth()), plan.slices);
+  const double step = sharing > 1 ? sharing * (0.36 + 0.003 * tokens) : 0.5 + 0.003 * tokens;
+  const double math = waves * steps * step;
+  const double memory = static_cast<double>(p.n) * p.k * family.weight_bits / 8 / 3e6;
+  return static_cast<float>(2 + std::hypot(math, memory) + (plan.slices > 1 ? tokens * 0.02 : 0));
+}
+
+// Enough weights to keep memory busy from one kernel's last load to the next one's first.
+constexpr int64_t kPrefetchBytes = 4 << 20;
+constexpr int kLeadSteps = 2;
+
+template <typename Visit>
+void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
+  const auto* const family = std::ranges::find_if(kFamilies, [&](const Family& candidate) {
+    return candidate.tokens == p.a.format && candidate.weight_bits == bits_of(p.b.format);
+  });
+  if (family == kFamilies.end() || !is_supported(p)) return;
+  const int64_t sms = device.clusters[1];
+  const int depth = family->step_depth();
+  const int steps = ceil_div(p.k, depth);
+  const int64_t channel_tiles = ceil_div(p.n, kChannels);
+  for (int index = 0; index < static_cast<int>(kTileTokens.size()); ++index) {
+    const int tokens = kTileTokens[index];
+    const int64_t token_tiles = ceil_div(p.m, tokens);
+    const int64_t tiles = token_tiles * channel_tiles;
+    if (std::max(tiles, token_tiles * 2) * kMaxClusterSize > kLargestExtent) continue;
+    const auto offer = [&](int slices, int64_t blocks) {
+      if (ceil_div(steps, slices) > kLongestSlice / depth) return;
+      const int64_t step_bytes =
+          ceil_div(blocks, token_tiles) * kChannels * depth * family->weight_bits / 8;
+      Plan plan{
+          .family = static_cast<int>(family - kFamilies.begin()),
+          .tile = index,
+          .slices = slices,
+          .blocks = static_cast<int>(blocks),
+          .prefetch_steps = p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1,
+          .lead_steps = kLeadSteps};
+      plan.microseconds = predict_microseconds(p, device, plan, tiles);
+      visit(plan);
+    };
+    const int sharing = blocks_per_sm(tokens);
+    if (p.split_k <= 1) {
+      offer(1, std::min(tiles, sms));
+      if (sharing == 2 && tiles > sms) offer(1, std::min(tiles, 2 * sms));
+    }
+    for (int slices = 2; slices <= std::min(steps, kMaxClusterSize); ++slices) {
+      const int64_t resident = int64_t{device.clusters[slices]} * sharing;
+      if (p.split_k == 0 ? tiles <= resident : p.split_k == slices && resident > 0) {
+        offer(slices, tiles * slices);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device) {
+  std::vector<Plan> plans;
+  for_each_plan(problem, device, [&](const Plan& plan) { plans.push_back(plan); });
+  return plans;
+}
+
+std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device) {
+  // The tile engine measures faster here.
+  if (bits_of(problem.b.format) == 4 && problem.m <= kTileTokens[0]) return std::nullopt;
+  std::optional<Plan> best;
+  for_each_plan(problem, device, [&](const Plan& plan) {
+    if (!best || plan.microseconds < best->microseconds) best = plan;
+  });
+  return best;
+}
+
+}  // namespace torch_ck::hopper::mixed

@@ -1,0 +1,158 @@
+// Turns a plan into tensor maps and a launch.
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "hopper/launch.cuh"
+#include "hopper/mixed/kernel.cuh"
+#include "hopper/mixed/mixed.h"
+#include "tile/per_device.h"
+
+namespace torch_ck::hopper::mixed {
+namespace {
+
+struct Kernel {
+  void (*function)(Arguments);
+  int shared_bytes;
+  int row_bytes;  // of weights in a stage
+};
+
+template <size_t kIndex>
+Kernel kernel_at() {
+  constexpr Family kFamily = kFamilies[kIndex / kTileTokens.size()];
+  using Own = Shape<kFamily.tokens, kFamily.weight_bits, kTileTokens[kIndex % kTileTokens.size()]>;
+  return {mixed_kernel<Own>, sizeof(Pipeline<Own>), Own::kRowBytes};
+}
+
+template <size_t... kIndices>
+std::array<Kernel, sizeof...(kIndices)> kernels_at(std::index_sequence<kIndices...> /*all*/) {
+  return {kernel_at<kIndices>()...};
+}
+
+const auto kKernels = kernels_at(std::make_index_sequence<kFamilies.size() * kTileTokens.size()>());
+
+bool allow_shared_memory(int /*device*/) {
+  for (const Kernel& kernel : kKernels) {
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kernel.shared_bytes),
+          "raise a kernel's shared memory");
+  }
+  return true;
+}
+
+CUtensorMap rows_map(const Operand& operand, int k, int rows, int row_bytes) {
+  return encode_map({.data = operand.data,
+                     .sizes = {int64_t{k} * bits_of(operand.format) / 8, operand.stored_rows, 1},
+                     .strides = {operand.row_stride, operand.row_stride},
+                     .box = {row_bytes, rows, 1},
+                     .swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                  : CU_TENSOR_MAP_SWIZZLE_128B});
+}
+
+CUtensorMap weight_map(const Operand& weights, int k, int row_bytes) {
+  if (!weights.preshuffled) return rows_map(weights, k, kChannels, row_bytes);
+  constexpr int kTileBytes = kTileRows * kChunkBytes;
+  const int chunks = ceil_div(k * bits_of(weights.format) / 8, kChunkBytes);
+  return encode_map({.data = weights.data,
+                     .sizes = {kTileBytes, chunks, weights.stored_rows / kTileRows},
+                     .strides = {weights.chunk_stride, weights.tile_stride},
+                     .box = {kTileBytes, row_bytes / kChunkBytes, kChannels / kTileRows},
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
+}
+
+// Whether the output has 16 bits, and its rows start and end on multiples of `bytes`.
+bool has_aligned_rows(const GemmProblem& problem, int bytes) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.out.data));
+  return bits_of(problem.out.format) == 16 &&
+         (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % bytes == 0;
+}
+
+Folding folding_for(const GemmProblem& problem) {
+  const BlockValues& scale = problem.b_scale;
+  if (bits_of(problem.b.format) == 8) {
+    return scale.varies_along_k() ? Folding::kSplit : Folding::kNone;
+  }
+  // Within the window, float16 holds every bfloat16.
+  const bool exact = !scale.varies_along_k() || scale.format == problem.a.format ||
+                     scale.format == Format::kBFloat16 || scale.format == Format::kE8M0;
+  return exact ? Folding::kWhole : Folding::kSplit;
+}
+
+Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_bytes) {
+  const int tokens = kTileTokens[plan.tile];
+  const int token_tiles = ceil_div(problem.m, tokens);
+  const int channel_tiles = ceil_div(problem.n, kChannels);
+  const Format math = problem.a.format;
+  const Format weights = problem.b.format;
+  const BlockValues& scale = problem.b_scale;
+  const Folding folding = folding_for(problem);
+  const Window window = window_of(math, weights);
+  const int unit_exponent = math == Format::kInt8       ? 0
+                            : folding == Folding::kNone ? shrinkage(math, weights)
+                                                        : -window.gain;
+  Arguments args = {
+      .preshuffled = problem.b.preshuffled,
+      .weights_are_read_once = token_tiles == 1,
+      .store_pairs = has_aligned_rows(problem, 4),
+      .store_by_tma = blocks_per_sm(tokens) == 1 && has_aligned_rows(problem, kChunkBytes),
+      .weight_format = weights,
+      .folding = folding,
+      .log2_step_groups =
+          static_cast<uint8_t>(weights == Format::kInt4 ? greater(7 - scale.k_shift, 0) : 0),
+      .slices = plan.slices,
+      .tiles = token_tiles * channel_tiles,
+      .prefetch_steps = plan.prefetch_steps,
+      .lead_steps = plan.lead_steps,
+      .bands = Bands::of(channel_tiles, token_tiles),
+      .m = problem.m,
+      .n = problem.n,
+      .k = problem.k,
+      .window = window,
+      .sum_unit = std::ldexp(1.0F, unit_exponent),
+      .run = Divisor::of(run_of_pairs(kMathWarps, plan.slices)),
+      .group_scale = scale.varies_along_k() ? scale : BlockValues{},
+      .zero_point = problem.b_zero,
+      .channel_scale = scale.varies_along_k() ? BlockValues{} : scale,
+      .token_scale = problem.a_scale,
+      .bias = problem.bias,
+      .out = problem.out,
+      .weights = weight_map(problem.b, problem.k, row_bytes)};
+  const int steps = ceil_div(problem.k, kFamilies[plan.family].step_depth());
+  for (int slice = 0; slice < plan.slices; ++slice) {
+    args.slice_starts[slice + 1] = k_slice(steps, plan.slices, slice).end;
+  }
+  for (int row = 0; row < 2; ++row) {
+    for (int chunk = 0; chunk < row_bytes / kChunkBytes; ++chunk) {
+      args.chunk_offsets[row][chunk] = chunk_offset(args.preshuffled, row_bytes, row, chunk);
+    }
+  }
+  if (problem.m >= tokens) {
+    args.tokens = rows_map(problem.a, problem.k, tokens, kBatchBytes);
+  }
+  if (const int rows = problem.m % tokens; rows != 0) {
+    args.last_tokens = rows_map(problem.a, problem.k, rows, kBatchBytes);
+  }
+  if (args.store_by_tma) {
+    const int64_t out_row_bytes = problem.out.row_stride * 2;
+    args.results = encode_map({.data = problem.out.data,
+                               .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                               .sizes = {problem.n, problem.m, 1},
+                               .strides = {out_row_bytes, out_row_bytes},
+                               .box = {kWgmmaRows, kBoxTokens, 1}});
+  }
+  return args;
+}
+
+}  // namespace
+
+void quant_gemm(const GemmProblem& problem, const Plan& plan, int device, void* stream) {
+  tile::per_device<allow_shared_memory>(device);
+  const Kernel& kernel = kKernels[plan.family * kTileTokens.size() + plan.tile];
+  const Launch launch(plan.blocks, kThreads, kernel.shared_bytes, plan.slices, stream);
+  check(cudaLaunchKernelEx(launch.config(), kernel.function,
+                           arguments_for(problem, plan, kernel.row_bytes)),
+        "launch a kernel");
+}
+
+}  // namespace torch_ck::hopper::mixed

@@ -1,0 +1,134 @@
+// What must hold of any plan for weight-only quantization or INT8, however the model is tuned.
+#include "core/mixed_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+
+namespace torch_ck::hopper::mixed {
+namespace {
+
+using enum Format;
+
+constexpr Device kH100{.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+
+// The planner looks at addresses, never through them.
+alignas(kChunkBytes) constexpr std::array<uint8_t, kChunkBytes> kMemory{};
+
+struct Scheme {
+  Format tokens;
+  Format weights;
+  Format scales;
+  uint8_t k_shift;
+};
+
+constexpr Scheme kInt4Groups{kBFloat16, kInt4, kBFloat16, 7};
+constexpr Scheme kMxfp4{kFloat16, kFp4, kE8M0, 5};
+constexpr Scheme kFp8Rows{kBFloat16, kE4M3, kFloat32, kWholeAxis};
+constexpr Scheme kInt8Groups{kFloat16, kInt8, kFloat32, 7};
+constexpr Scheme kInt8Both{kInt8, kInt8, kFloat32, kWholeAxis};
+constexpr std::array kSchemes = {kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};
+
+GemmProblem problem_of(const Scheme& scheme, int m, int n, int k) {
+  return {.m = m,
+          .n = n,
+          .k = k,
+          .a = plain_operand(kMemory.data(), scheme.tokens, m, k * bits_of(scheme.tokens) / 8),
+          .b = preshuffled_operand(kMemory.data(), scheme.weights, round_up(n, kTileRows),
+                                   ceil_div(k * bits_of(scheme.weights), 8 * kChunkBytes)),
+          .b_scale = {.data = kMemory.data(),
+                      .row_stride = ((k - 1) >> scheme.k_shift) + 1,
+                      .k_stride = 1,
+                      .format = scheme.scales,
+                      .row_shift = 0,
+                      .k_shift = scheme.k_shift}};
+}
+
+void expect_launchable(const GemmProblem& problem) {
+  SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k);
+  const std::vector<Plan> plans = mixed::candidate_plans(problem, kH100);
+  ASSERT_FALSE(plans.empty());
+  for (const Plan& plan : plans) {
+    const Family& family = kFamilies[plan.family];
+    const int tiles = ceil_div(problem.m, kTileTokens[plan.tile]) * ceil_div(problem.n, kChannels);
+    EXPECT_EQ(family.tokens, problem.a.format);
+    EXPECT_EQ(family.weight_bits, bits_of(problem.b.format));
+    EXPECT_GE(plan.slices, 1);
+    EXPECT_LE(plan.slices, lesser(kMaxClusterSize, ceil_div(problem.k, family.step_depth())));
+    EXPECT_TRUE(problem.split_k == 0 || plan.slices == problem.split_k);
+    EXPECT_TRUE(plan.slices > 1 ? plan.blocks == tiles * plan.slices
+                                : plan.blocks >= 1 && plan.blocks <= tiles);
+    EXPECT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds > 0);
+  }
+}
+
+TEST(MixedPlan, EveryAlignedShapeHasLaunchablePlans) {
+  for (const Scheme& scheme : kSchemes) {
+    for (const int m : {40, 64, 65, 300, 4096, 70000}) {
+      for (const int n : {1, 100, 576, 7168, 131072}) {
+        for (const int k : {64, 448, 7168, 65536}) expect_launchable(problem_of(scheme, m, n, k));
+      }
+    }
+  }
+}
+
+TEST(MixedPlan, TakesTheCallersSplit) {
+  for (const Scheme& scheme : kSchemes) {
+    GemmProblem problem = problem_of(scheme, 100, 7168, 2048);
+    for (problem.split_k = 1; problem.split_k <= kMaxClusterSize; ++problem.split_k) {
+      expect_launchable(problem);
+    }
+  }
+}
+
+// tests/ops/test_gpu_mixed_kernels.py counts on this to reach every kernel.
+TEST(MixedPlan, OneWaveOfChannelsTakesTheTileThatHoldsTheTokens) {
+  for (const Scheme& scheme : kSchemes) {
+    for (const int tokens : kTileTokens) {
+      if (tokens == kTileTokens[0] && bits_of(scheme.weights) == 4) continue;
+      const auto plan =
+          mixed::best_plan(problem_of(scheme, tokens - 3, 132 * kChannels - 16, 1216), kH100);
+      EXPECT_EQ(kTileTokens[plan.value().tile], tokens);
+    }
+  }
+}
+
+TEST(MixedPlan, NoSliceCanOverflowAnInteger) {
+  for (const int k : {(1 << 17) - 256, (1 << 17) - 16, 1 << 17, 1 << 19, 1 << 20}) {
+    for (const Plan& plan : mixed::candidate_plans(problem_of(kInt8Both, 128, 128, k), kH100)) {
+      const int64_t longest = int64_t{ceil_div(ceil_div(k, 256), plan.slices)} * 256;
+      EXPECT_LT(longest * 128 * 128, int64_t{1} << 31);
+    }
+  }
+  EXPECT_TRUE(mixed::best_plan(problem_of(kInt8Both, 128, 128, 1 << 19), kH100));
+}
+
+TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
+  const auto is_taken = [](const Scheme& scheme, auto change) {
+    GemmProblem problem = problem_of(scheme, 64, 1024, 2048);
+    change(problem);
+    return mixed::best_plan(problem, kH100).has_value();
+  };
+  using P = GemmProblem;
+  for (const Scheme& scheme : kSchemes) {
+    EXPECT_TRUE(is_taken(scheme, [](P&) {}));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.k = 0; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { ++p.a.data; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.a.row_stride += 2; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.format = kE4M3Fnuz; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.permutation.log2_repeats = 1; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b_scale.k_shift = 4; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b_scale.k_shift = 8; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.split_k = kMaxClusterSize + 1; }));
+    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.batch_invariant = true; }));
+  }
+  EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.a_scale = p.b_scale; }));
+  EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.format = kE4M3; }));
+  EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { ++p.b_scale.row_stride; }));
+  EXPECT_FALSE(is_taken(kFp8Rows, [](P& p) { p.k -= 8; }));
+  EXPECT_FALSE(is_taken(kInt8Both, [](P& p) { p.b_scale.k_shift = 7; }));
+}
+
+}  // namespace
+}  // namespace torch_ck::hopper::mixed
