@@ -12,6 +12,7 @@
 
 #ifdef TORCH_CK_HOPPER
 #include "hopper/hopper.h"
+#include "hopper/mixed/mixed.h"
 #endif
 
 namespace torch_ck::ops::backend {
@@ -69,6 +70,12 @@ bool try_fp8_wgmma(const Problem& problem, Place place) {
   if (plan) hopper::quant_gemm(problem, *plan, current_stream(place));
   return plan.has_value();
 }
+
+bool try_mixed_wgmma(const GemmProblem& problem, Place place) {
+  const auto plan = hopper::mixed::best_plan(problem, hopper::prepared_device(place.index));
+  if (plan) hopper::mixed::quant_gemm(problem, *plan, place.index, current_stream(place));
+  return plan.has_value();
+}
 #endif
 
 }  // namespace
@@ -82,7 +89,9 @@ void require_device(Place place) {
 void run(const GemmProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
 #ifdef TORCH_CK_HOPPER
-  if (may_use_wgmma(place) && try_fp8_wgmma(problem, place)) return;
+  if (may_use_wgmma(place) && (try_fp8_wgmma(problem, place) || try_mixed_wgmma(problem, place))) {
+    return;
+  }
 #endif
   run_on_tiles(problem, place);
 }
