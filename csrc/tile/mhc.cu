@@ -22,11 +22,11 @@ struct TokenWork {
   bool aligned;  // see Columns
 };
 
-template <Math kMath>
+template <Math kMath, bool kAligned>
 CK_KERNEL(kMostProjectionThreads, 1)
 void mhc_project_kernel(const MhcPreProblem problem, const ProjectionWork work) {
   release_next_kernel();
-  Projection<kMath>(problem, work).run();
+  Projection<kMath, kAligned>(problem, work).run();
 }
 
 template <Math kMath, int kStreams>
@@ -39,10 +39,13 @@ void mhc_mix_kernel(const MhcPreProblem problem, const TokenWork work,
   const uint32_t token = block.item;
   if (token >= static_cast<uint32_t>(residual.tokens)) return;
   const Columns columns(block.index * kMixThreads + thread_id(), residual.width, work.aligned);
+  const uint8_t* addresses[kStreams];
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) addresses[i] = columns.in(residual.row(token, i));
   wait_for_prior_kernel();
 
   Chunk streams[kStreams];
-  columns.load(streams, residual.streams, [&](int i) { return residual.row(token, i); });
+  columns.load(streams, addresses, residual.streams);
   const Logits<kStreams, kMixThreads> logits(problem, projection.plan, projection.line(token, 0));
   // Absent streams are zeros, and repeat the last gate.
   const float gate = sigmoid(logits[lesser(lane_id(), residual.streams - 1)]) + problem.pre_eps;
@@ -68,36 +71,45 @@ void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work, const i
   const uint32_t token = block.item;
   if (token >= static_cast<uint32_t>(residual.tokens)) return;
   const Columns columns(block.index * kPostThreads + thread_id(), residual.width, work.aligned);
-  const int64_t first_row = int64_t{token} * residual.streams;
+  const int streams = residual.streams;
+  const int64_t first_row = int64_t{token} * streams;
   const int first_result = block_id_z() * block_results;
-  const int end_result = lesser(first_result + block_results, residual.streams);
-  // The layer has run since the residual was last used, and may have pushed it out of the cache.
+  const int end_result = lesser(first_result + block_results, streams);
+  const int64_t row_bytes = int64_t{residual.width} * kElementBytes;
+  uint8_t* out = problem.out + (first_row + first_result) * row_bytes;
+  const float* post = problem.post + first_row;
+  const float* comb = problem.comb + first_row * streams;
+  // The terms of the sums are the layer's output and then the streams. The layer has run since
+  // those were last used, and may have pushed them out of the cache.
+  const uint8_t* addresses[1 + kStreams] = {
+      columns.in(problem.layer_output + token * problem.layer_output_stride)};
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
-    if (i < residual.streams) columns.prefetch_row(residual.row(token, i));
+    addresses[1 + i] = columns.in(residual.row(token, i));
+    if (i < streams) columns.prefetch_wave(addresses[1 + i]);
   }
   wait_for_prior_kernel();
 
-  // The terms are the layer's output and then the streams. Lane j has their weights in result j.
-  const int own_result = lesser(lane_id(), residual.streams - 1);
-  const float* comb = problem.comb + first_row * residual.streams + own_result;
-  float own[1 + kStreams] = {problem.post[first_row + own_result]};
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) {
-    if (i < residual.streams) own[1 + i] = comb[i * residual.streams];
+  // The lanes of a wave hold the weights between them.
+  const float own_post = post[lesser(lane_id(), streams - 1)];
+  const float own_comb = comb[lesser(lane_id(), streams * streams - 1)];
+  float later_comb = own_comb;
+  if constexpr (kStreams * kStreams > kWaveSize) {
+    later_comb = comb[lesser(kWaveSize + lane_id(), streams * streams - 1)];
   }
   Chunk terms[1 + kStreams];
-  columns.load(terms, 1 + residual.streams, [&](int i) {
-    return i == 0 ? problem.layer_output + token * problem.layer_output_stride
-                  : residual.row(token, i - 1);
-  });
+  columns.load(terms, addresses, 1 + streams);
 #pragma unroll 1
-  for (int j = first_result; j < end_result; ++j) {
-    float weights[1 + kStreams];
+  for (int j = first_result; j < end_result; ++j, out += row_bytes) {
+    float weights[1 + kStreams] = {shuffle(own_post, j)};
 #pragma unroll
-    for (int i = 0; i <= kStreams; ++i) weights[i] = shuffle(own[i], j);
-    columns.store_sum<kMath>(problem.out + (first_row + j) * residual.width * kElementBytes, terms,
-                             weights);
+    for (int i = 0; i < kStreams; ++i) {
+      const int entry = i * streams + j;
+      const float weight =
+          shuffle(entry < kWaveSize ? own_comb : later_comb, entry & (kWaveSize - 1));
+      weights[1 + i] = i < streams ? weight : 0;
+    }
+    columns.store_sum<kMath>(out, terms, weights);
   }
 }
 
@@ -129,14 +141,12 @@ void launch_pre(const MhcPreProblem& problem, const DeviceInfo& device, void* wo
                 void* stream) {
   const Residual& residual = problem.residual;
   const mhc::ProjectionPlan plan = mhc::plan_projection(residual, device);
-  ProjectionWork projection{
-      .plan = plan,
-      .aligned = rows_aligned(residual) && rows_aligned(problem.phi, problem.phi_stride),
-      .partials = static_cast<float*>(workspace)};
+  ProjectionWork projection{.plan = plan, .partials = static_cast<float*>(workspace)};
   if (plan.slices > 0) {
     projection.fold =
         mhc::fold_grid(ceil_div(residual.tokens, plan.block_tokens), plan.slices * plan.bands);
-    launch(mhc_project_kernel<kMath>,
+    const bool aligned = rows_aligned(residual) && rows_aligned(problem.phi, problem.phi_stride);
+    launch(aligned ? mhc_project_kernel<kMath, true> : mhc_project_kernel<kMath, false>,
            shape_of(projection.fold, plan.block_tokens * mhc::kThreadsPerToken, stream), problem,
            projection);
   }

@@ -17,7 +17,6 @@ inline constexpr int kMostProjectionThreads =
 struct ProjectionWork {
   mhc::ProjectionPlan plan;
   mhc::Fold fold;  // of blocks of tokens
-  bool aligned;    // the rows of the residual and of phi are whole, aligned chunks
   float* partials;
 
   [[nodiscard]] CK_DEVICE float* line(int64_t token, int slice) const {
@@ -41,8 +40,9 @@ CK_DEVICE Parts split_pair(float first, float second) {
   return {.high = tops(first, second), .low = tops(rest(first), rest(second))};
 }
 
-// kMath is the residual's format.
-template <Math kMath>
+// kMath is the residual's format. kAligned says that its rows and phi's are whole, aligned chunks;
+// as a branch, that would make AMD's compiler wait for each group of loads before the next.
+template <Math kMath, bool kAligned>
 class Projection {
  public:
   CK_DEVICE Projection(const MhcPreProblem& problem, const ProjectionWork& work)
@@ -58,26 +58,28 @@ class Projection {
     const bool has_tokens = first_token_ < token_count();
     const bool moves_phi = wave_id() < kPhiWaves;
     auto& buffers = shared<Buffers>();
-    if (moves_phi) prefetch_phi(stages);
-    wait_for_prior_kernel();
+    if (kAligned && moves_phi) prefetch_phi(stages);
 
-    Phi phi{};
+    // A round loads one stage and multiplies the one before. With the first loads ahead of the
+    // loop, AMD's compiler would wait for every round's at once.
     Tokens next_tokens{};
-    if (moves_phi) phi = load_phi(stage_at(slice_));
-    if (has_tokens) load_tokens(stage_at(slice_), next_tokens);
-    int buffer = 0;
+    Phi phi{};
 #pragma unroll 1
-    for (int next = slice_ + work_.plan.slices;; next += work_.plan.slices, buffer ^= 1) {
+    for (int next = slice_, buffer = 0;; next += work_.plan.slices, buffer ^= 1) {
+      const bool first = next == slice_;
       const bool more = next < stages;
       const Stage stage = stage_at(next);
-      if (moves_phi) store_phi(phi, buffers.at[buffer]);
-      const Tokens tokens = next_tokens;
-      if (more && moves_phi) phi = load_phi(stage);
-      if (more && has_tokens && kLoadsAhead) load_tokens(stage, next_tokens);
+      if (first) wait_for_prior_kernel();
+      Tokens tokens = next_tokens;
+      if (kAligned) next_tokens = load_tokens(stage, more && has_tokens);
+      if (!first && moves_phi) store_phi(phi, buffers.at[buffer]);
+      phi = load_phi(stage, more && moves_phi);
+      if (first) continue;
+      // Loads by the byte do not stay in flight, so there is no use in starting them early.
+      if (!kAligned) tokens = load_tokens(stage_at(next - work_.plan.slices), has_tokens);
       block_barrier();
       if (has_tokens) multiply(buffers.at[buffer], tokens);
       if (!more) break;
-      if (has_tokens && !kLoadsAhead) load_tokens(stage, next_tokens);
     }
     store_partials();
   }
@@ -93,8 +95,6 @@ class Projection {
   static constexpr int kLaneChunks = kStageChunks / Lanes::kGroups;
   // A step is as many of a lane's chunks as make whole instructions.
   static constexpr int kStepChunks = ceil_div(Instruction::kWords, 4);
-  // On RDNA3 a lane holds its token's whole stage, and has no registers for a second.
-  static constexpr bool kLoadsAhead = Lanes::kGroups > 1;
   // The waves that every block has move phi, in pieces of four elements.
   static constexpr int kPhiWaves = mhc::kFewestBlockTokens / kWaveTokens;
   static constexpr int kRowPieces = mhc::kStageColumns / 4;
@@ -109,7 +109,7 @@ class Projection {
   };
 
   struct Phi {
-    Chunk at[kPasses];  // half full if phi has 16 bits
+    Chunk at[kPasses];
   };
 
   struct Buffer {
@@ -127,7 +127,6 @@ class Projection {
   struct Stage {
     int stream;
     int column;
-    bool whole;  // and aligned
   };
 
   [[nodiscard]] CK_DEVICE uint32_t token_count() const { return problem_.residual.tokens; }
@@ -138,11 +137,8 @@ class Projection {
 
   [[nodiscard]] CK_DEVICE Stage stage_at(uint32_t index) const {
     const auto stream = static_cast<int>(index / work_.plan.stream_stages);
-    const int column =
-        (static_cast<int>(index) - stream * work_.plan.stream_stages) * mhc::kStageColumns;
-    return {.stream = stream,
-            .column = column,
-            .whole = work_.aligned && column + mhc::kStageColumns <= problem_.residual.width};
+    const int in_stream = static_cast<int>(index) - stream * work_.plan.stream_stages;
+    return {.stream = stream, .column = in_stream * mhc::kStageColumns};
   }
 
   // Rows past the end repeat the last one.
@@ -159,44 +155,37 @@ class Projection {
     const int index = slice_ + request / mhc::kBandRows * work_.plan.slices;
     if (request >= 2 * mhc::kBandRows || index >= stages) return;
     const Stage stage = stage_at(index);
-    if (!stage.whole) return;
     prefetch(phi_at(request % mhc::kBandRows, stage.stream, stage.column),
-             mhc::kStageColumns * phi_bytes());
+             lesser(problem_.residual.width - stage.column, mhc::kStageColumns) * phi_bytes());
   }
 
-  template <int kWords>
-  [[nodiscard]] CK_DEVICE Phi load_phi_pieces(const Stage& stage) const {
-    const int column = stage.column + thread_id() % kRowPieces * 4;
-    const auto address = [&](int pass) {
-      return phi_at(pass * kPassRows + thread_id() / kRowPieces, stage.stream, column);
-    };
-    Phi phi{};
-    if (stage.whole) {
+  // If phi has 16 bits, two threads load the same chunk and each uses half.
+  [[nodiscard]] CK_DEVICE Phi load_phi(const Stage& stage, bool wanted) const {
+    const int piece = thread_id() % kRowPieces;
+    const int column = stage.column + (phi_bytes() == 4 ? piece : piece & ~1) * 4;
+    const int left = wanted ? problem_.residual.width - column : 0;
+    Phi phi;
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i) phi.at[i].set_part(0, load_vector<kWords>(address(i)));
-    } else {
-      const int64_t bytes = int64_t{problem_.residual.width - column} * kWords;
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) phi.at[i].set_part(0, load_edge<kWords>(address(i), bytes));
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pass * kPassRows + thread_id() / kRowPieces;
+      phi.at[pass] = load_chunk<kAligned>(phi_at(row, stage.stream, column), left, phi_bytes());
     }
     return phi;
   }
 
-  [[nodiscard]] CK_DEVICE Phi load_phi(const Stage& stage) const {
-    return problem_.phi_format == Format::kFloat32 ? load_phi_pieces<4>(stage)
-                                                   : load_phi_pieces<2>(stage);
-  }
-
   CK_DEVICE void store_phi(const Phi& phi, Buffer& buffer) const {
     const int piece = thread_id() % kRowPieces;
+    const auto own_half = [=](uint32_t low, uint32_t high) { return piece % 2 == 0 ? low : high; };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) values[i] = bit_cast<float>(phi.at[pass][i]);
       if (problem_.phi_format != Format::kFloat32) {
+        const Words<2> half = {own_half(phi.at[pass][0], phi.at[pass][2]),
+                               own_half(phi.at[pass][1], phi.at[pass][3])};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) values[i] = element_of<kMath>(phi.at[pass], i);
+        for (int i = 0; i < 4; ++i) values[i] = element_of<kMath>(half, i);
       }
       const auto place = [&](int part) -> Words<2>& {
         const int row = 2 * (pass * kPassRows + thread_id() / kRowPieces) + part;
@@ -210,28 +199,22 @@ class Projection {
   }
 
   // The groups of lanes take turns at chunks. Tokens past the end repeat the last one.
-  CK_DEVICE void load_tokens(const Stage& stage, Tokens& tokens) const {
+  [[nodiscard]] CK_DEVICE Tokens load_tokens(const Stage& stage, bool wanted) const {
     const int first = stage.column + Lanes::group() * kChunkElements;
-    const auto for_each_chunk = [&](auto load) {
+    const int left = wanted ? problem_.residual.width - first : 0;
+    Tokens tokens;
 #pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) {
-        const uint32_t token = first_token_ + tile * Lanes::kTokens + Lanes::operand_token();
-        const uint8_t* row = problem_.residual.row(lesser(token, token_count() - 1), stage.stream) +
-                             int64_t{first} * kElementBytes;
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      const uint32_t token = first_token_ + tile * Lanes::kTokens + Lanes::operand_token();
+      const uint8_t* row = problem_.residual.row(lesser(token, token_count() - 1), stage.stream) +
+                           int64_t{first} * kElementBytes;
 #pragma unroll
-        for (int i = 0; i < kLaneChunks; ++i) {
-          tokens.at[tile][i] = load(row, i * Lanes::kGroups * kChunkBytes);
-        }
+      for (int i = 0; i < kLaneChunks; ++i) {
+        const int offset = i * Lanes::kGroups * kChunkElements;
+        tokens.at[tile][i] = load_chunk<kAligned>(row + offset * kElementBytes, left - offset);
       }
-    };
-    if (stage.whole) {
-      for_each_chunk([](const uint8_t* row, int offset) { return load_vector<4>(row + offset); });
-    } else {
-      const int64_t bytes = int64_t{problem_.residual.width - first} * kElementBytes;
-      for_each_chunk([bytes](const uint8_t* row, int offset) {
-        return load_edge<4>(row + offset, bytes - offset);
-      });
     }
+    return tokens;
   }
 
   CK_DEVICE void multiply(Buffer& buffer, const Tokens& tokens) {

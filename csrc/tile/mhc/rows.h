@@ -27,12 +27,14 @@ struct FoldedBlock {
   int index;  // among the item's blocks
 };
 
-// For the time before wait_for_prior_kernel(), which AMD GPUs do not have. Takes aligned chunks.
-CK_DEVICE void prefetch([[maybe_unused]] const uint8_t* address, [[maybe_unused]] int bytes) {
-#ifndef __HIP__
-  prefetch_l2(address, bytes);
+// Both put the time before wait_for_prior_kernel() to use, which AMD GPUs do not have.
+#ifdef __HIP__
+CK_DEVICE void prefetch(const uint8_t* /*chunks*/, int /*bytes*/) {}
+CK_DEVICE const uint8_t* worked_out(const uint8_t* address) { return address; }
+#else
+CK_DEVICE void prefetch(const uint8_t* chunks, int bytes) { prefetch_l2(chunks, bytes); }
+CK_DEVICE const uint8_t* worked_out(const uint8_t* address) { return pinned(address); }
 #endif
-}
 
 // Element `index` of packed pairs.
 template <Math kMath, int kCount>
@@ -45,14 +47,19 @@ CK_DEVICE float element_of(const Words<kCount>& pairs, int index) {
   }
 }
 
-// For any address, and a row that has `bytes` left, which may be 0 or fewer. Zeros follow them.
-template <int kCount>
-CK_DEVICE Words<kCount> load_edge(const uint8_t* address, int64_t bytes) {
-  constexpr int64_t kBytes = sizeof(Words<kCount>);
-  if (bytes >= kBytes && (kLoadsAnyAddress || is_aligned(address, kBytes))) {
-    return load_vector<kCount>(address);
+// The next chunk of a row that has `left` elements of `size` bytes left, possibly 0 or fewer, and
+// then zeros. kAligned promises that rows are whole, aligned chunks.
+template <bool kAligned>
+CK_DEVICE Chunk load_chunk(const uint8_t* address, int left, int size = kElementBytes) {
+  if constexpr (kAligned) {
+    return left > 0 ? load_vector<4>(address) : Chunk{};
+  } else {
+    const int bytes = lesser(left, kChunkElements) * size;
+    if (bytes >= kChunkBytes && (kLoadsAnyAddress || is_aligned(address, kChunkBytes))) {
+      return load_vector<4>(address);
+    }
+    return load_bytes<4>(address, lesser(bytes, kChunkBytes));
   }
-  return load_bytes<kCount>(address, static_cast<int>(lesser(bytes, kBytes)));
 }
 
 // A thread's chunk of every row that it reads or writes.
@@ -66,28 +73,30 @@ struct Columns {
         count(width - chunk * kChunkElements),
         aligned(rows_aligned) {}
 
-  // Asks the cache for the whole wave's chunks.
-  CK_DEVICE void prefetch_row(const uint8_t* row) const {
-    if (!aligned || count <= 0 || lane_id() != 0) return;
-    prefetch(row + offset, lesser(count, kWaveSize * kChunkElements) * kElementBytes);
+  [[nodiscard]] CK_DEVICE const uint8_t* in(const uint8_t* row) const {
+    return worked_out(row + offset);
   }
 
-  // Loads the first `present` rows, and makes the others zero.
-  template <int kRows, typename Row>
-  CK_DEVICE void load(Chunk (&chunks)[kRows], int present, Row row) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) chunks[i] = {};
-    if (count <= 0) return;
+  // Asks the cache for the whole wave's chunks.
+  CK_DEVICE void prefetch_wave(const uint8_t* address) const {
+    if (!aligned || count <= 0 || lane_id() != 0) return;
+    prefetch(address, lesser(count, kWaveSize * kChunkElements) * kElementBytes);
+  }
+
+  // Loads the first `present` chunks, and makes the others zero.
+  template <int kRows>
+  CK_DEVICE void load(Chunk (&chunks)[kRows], const uint8_t* const (&addresses)[kRows],
+                      int present) const {
     // One branch around all loads keeps them in flight together.
     if (aligned) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (i < present) chunks[i] = load_vector<4>(row(i) + offset);
+        chunks[i] = load_chunk<true>(addresses[i], i < present ? count : 0);
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        if (i < present) chunks[i] = load_edge<4>(row(i) + offset, int64_t{count} * kElementBytes);
+        chunks[i] = load_chunk<false>(addresses[i], i < present ? count : 0);
       }
     }
   }
