@@ -15,6 +15,13 @@ from code_objects import MATRIX, read_kernels
 
 VECTOR_OR_MEMORY = ("v_", "ds_", "global_", "buffer_", "flat_", "scratch_")
 MOST_PER_MFMA = 3
+OTHER_KERNELS = (
+    "reduce_kernel",
+    "reduce_experts_kernel",
+    "reduce_list_kernel",
+    "store_entries_kernel",
+    "mhc_project_kernel",
+)
 OPCODE_OF_MATH = {
     "fp8": "fp8_fp8|f8f6f4",
     "bf8": "bf8_bf8|f8f6f4",
@@ -68,10 +75,16 @@ def register_faults(kernel):
             yield f"{key} is {metadata[key]}"
 
 
-def loop_faults(kernel, loop, row):
-    expected = OPCODE_OF_MATH[row["math"]]
-    if not any(op.startswith(MATRIX) and re.search(expected, op) for op in loop):
-        yield f"the main loop has no {row['math']} matrix instruction"
+def math_faults(loop, math_name):
+    if not any(op.startswith(MATRIX) and re.search(OPCODE_OF_MATH[math_name], op) for op in loop):
+        yield f"the main loop has no {math_name} matrix instruction"
+
+
+def gemm_faults(kernel, loop, row):
+    yield from math_faults(loop, row["math"])
+    # These would wait on the LDS counter too, and so stall at every barrier.
+    if any(op.startswith("flat_") for block in kernel.blocks for op in block.opcodes):
+        yield "a pointer of the schedule is not known to be global"
     if (kernel.target, row["name"]) != ("gfx942", "fp8/prefill"):
         return
     if (ratio := others_per_matrix(loop)) > MOST_PER_MFMA:
@@ -108,10 +121,15 @@ def check_target(target, kernels, table):
             f"{waves_per_simd(metadata, PROCESSORS[family]):12g}"
             f"{sum(op.startswith(MATRIX) for op in loop):8}{others_per_matrix(loop):15.2f}"
         )
-        faults += (f"{row['name']}: {fault}" for fault in loop_faults(kernel, loop, row))
+        faults += (f"{row['name']}: {fault}" for fault in gemm_faults(kernel, loop, row))
+    for name in OTHER_KERNELS:
+        if not any(name in kernel.symbol for kernel in kernels):
+            faults.append(f"{name}: not compiled")
     for kernel in kernels:
         name = names.get(kernel.symbol, kernel.symbol)
         faults += (f"{name}: {fault}" for fault in register_faults(kernel))
+        if "mhc_project_kernel" in name:
+            faults += (f"{name}: {fault}" for fault in math_faults(kernel.main_loop(), "bf16"))
     return [f"{target} {fault}" for fault in faults]
 
 

@@ -149,9 +149,9 @@ std::string check(const GroupedSpec& spec, const DeviceInfo& device, uint64_t se
 
   const TileKernel kernel = run(spec, problem, device);
   const Bytes result = dense.result();
-  const std::string fault = compare(
-      gemm, kernel, device.architecture, result, tokens.a,
-      [&](int row) { return row < std::ssize(expert_of) ? &experts.at(expert_of[row]) : nullptr; });
+  std::string fault = compare(gemm, kernel, device.architecture, result, tokens.a, [&](int row) {
+    return row < std::ssize(expert_of) ? &experts.at(expert_of[row]) : nullptr;
+  });
   if (!fault.empty() || !gemm.batch_invariant) return fault;
 
   const int pitch = row_bytes(gemm.out_format, gemm.n);
