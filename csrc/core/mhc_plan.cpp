@@ -19,7 +19,7 @@ constexpr int kTokensForLargeBlocks = 2048;
 ProjectionPlan plan_projection(const Residual& residual, const DeviceInfo& device) {
   ProjectionPlan plan{.block_tokens = residual.tokens < kTokensForLargeBlocks
                                           ? kFewestBlockTokens
-                                          : most_block_tokens(device.architecture),
+                                          : most_block_tokens(device.architecture, residual.format),
                       .stream_stages = ceil_div(residual.width, kStageColumns),
                       .bands = ceil_div(logit_count(residual.streams), kBandRows)};
   const int stages = residual.streams * plan.stream_stages;

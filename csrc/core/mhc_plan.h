@@ -16,9 +16,10 @@ inline constexpr int kStageColumns = 128;
 inline constexpr int kThreadsPerToken = 2;
 inline constexpr int kFewestBlockTokens = 128;
 
-// As many as the registers allow.
-CK_HOST_DEVICE constexpr int most_block_tokens(Architecture architecture) {
-  return architecture <= Architecture::kSm90 ? 192 : 256;
+// As many as the registers allow. float16 takes more of them, as it is split in two.
+CK_HOST_DEVICE constexpr int most_block_tokens(Architecture architecture, Format format) {
+  if (architecture > Architecture::kSm90) return 256;
+  return format == Format::kFloat16 ? kFewestBlockTokens : 192;
 }
 
 // A line of partial sums starts with this many parts of the sum of squares. Products follow.

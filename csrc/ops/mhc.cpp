@@ -13,7 +13,6 @@ namespace {
 
 // The residual's sizes and format. Its address and strides wait for locate().
 Residual check_residual(const View& residual) {
-  backend::require_device(residual.place);
   if (residual.dtype != Dtype::kBFloat16 && residual.dtype != Dtype::kFloat16) {
     refuse("residual has dtype ", residual.dtype, "; expected bfloat16 or float16");
   }
@@ -103,6 +102,7 @@ std::tuple<Tensor, Tensor, Tensor> mhc_pre(const Tensor& residual, const Tensor&
   problem.post_mult = checked_number("post_mult", post_mult, /*may_be_negative=*/true);
   if (sinkhorn_iters < 1) refuse("sinkhorn_iters is ", sinkhorn_iters, "; expected at least 1");
   problem.sinkhorn_iters = checked_extent("sinkhorn_iters", sinkhorn_iters);
+  backend::require_device(x.place);
 
   Tensor post = empty(for_each_token(x, {streams, 1}), Dtype::kFloat32, x.place);
   Tensor comb = empty(for_each_token(x, {streams, streams}), Dtype::kFloat32, x.place);
@@ -135,6 +135,7 @@ Tensor mhc_post(const Tensor& layer_output, const Tensor& residual, const Tensor
       checked_view("post", post, x, for_each_token(x, {streams, 1}), Dtype::kFloat32);
   const View comb_view =
       checked_view("comb", comb, x, for_each_token(x, {streams, streams}), Dtype::kFloat32);
+  backend::require_device(x.place);
 
   Tensor out = empty(x.sizes, x.dtype, x.place);
   if (x.numel() == 0) return out;

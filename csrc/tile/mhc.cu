@@ -23,7 +23,7 @@ struct TokenWork {
 };
 
 template <Math kMath, bool kAligned>
-CK_KERNEL(kMostProjectionThreads, 1)
+CK_KERNEL(kMostProjectionThreads<kMath>, 1)
 void mhc_project_kernel(const MhcPreProblem problem, const ProjectionWork work) {
   release_next_kernel();
   Projection<kMath, kAligned>(problem, work).run();

@@ -281,6 +281,6 @@ def test_results_past_2_to_the_31_elements(cuda):
     results = mhc_pre(residual, *others)
     post, comb, layer_input = results
     out = mhc_post(layer_input, residual, post, comb)
-    for tokens in (slice(None, None, 997), slice(-9, None)):
+    for tokens in (torch.arange(0, len(residual), 997), slice(-9, None)):
         verify_pre([x[tokens] for x in results], residual[tokens], *others)
         verify_post(*(x[tokens] for x in (out, layer_input, residual, post, comb)))

@@ -11,8 +11,9 @@
 
 namespace torch_ck::tile {
 
+template <Math kMath>
 inline constexpr int kMostProjectionThreads =
-    mhc::most_block_tokens(kArchitecture) * mhc::kThreadsPerToken;
+    mhc::most_block_tokens(kArchitecture, format_of(kMath, kArchitecture)) * mhc::kThreadsPerToken;
 
 struct ProjectionWork {
   mhc::ProjectionPlan plan;
