@@ -5,7 +5,14 @@ import re
 
 import pytest
 import torch
-from tiny_models import TOKENS, check_against, looped, tiny_mixture, transformers
+from tiny_models import (
+    TOKENS,
+    check_against,
+    distance_of_mixtures,
+    looped,
+    tiny_mixture,
+    transformers,
+)
 
 # isort: split
 from checkpoints import FORMATS, edit_config, edit_tensors, mxfp4, write_checkpoint
@@ -267,7 +274,8 @@ def test_a_merged_mixture_is_one_graph_for_every_length(device, architecture):
     for length in (3, 12):
         tokens = TOKENS[:, :length].contiguous().to(device)
         torch._dynamo.mark_dynamic(tokens, 1)
-        assert distance(compiled(tokens, use_cache=False).logits, model(tokens).logits) < 0.05
+        logits = compiled(tokens, use_cache=False).logits
+        assert distance_of_mixtures(logits, model(tokens).logits) < 0.05
     (graph,) = graphs
     targets = [node.target for node in graph.graph.nodes]
     assert targets.count(torch.ops.ck.grouped_quant_gemm.default) == 2
