@@ -33,6 +33,7 @@ struct Scheme {
   uint8_t k_shift;
   bool zero_points = false;
   int scale_exponent = -7;
+  uint8_t token_k_shift = kWholeAxis;
 };
 
 constexpr auto kSchemes = std::to_array<Scheme>({
@@ -50,6 +51,8 @@ constexpr auto kSchemes = std::to_array<Scheme>({
     {"int8", kBFloat16, kInt8, kFloat32, 0, kWholeAxis},
     {"int8-block-f16", kFloat16, kInt8, kFloat32, 7, 7},
     {"int8-int8", kInt8, kInt8, kFloat32, 0, kWholeAxis},
+    {"int4-fp8", kE4M3, kInt4, kBFloat16, 0, 7, false, -7, 7},
+    {"mxfp4-fp8", kE4M3, kFp4, kE8M0, 0, 5},
 });
 
 constexpr int64_t kRotatedBytes = int64_t{200} << 20;
@@ -145,7 +148,10 @@ class Bench {
                      .a = plain_operand(operand(scheme.tokens, int64_t{m} * k), scheme.tokens, m,
                                         k * bits_of(scheme.tokens) / 8),
                      .out = {allocate(int64_t{m} * n * 2), n, kBFloat16}};
-    if (scheme.tokens == kInt8) p.a_scale = {values(kFloat32, m, 0.01F), 1, 0, kFloat32, 0};
+    if (bits_of(scheme.tokens) == 8) {
+      const int64_t count = ((k - 1) >> scheme.token_k_shift) + 1;
+      p.a_scale = {values(kFloat32, m * count, 0.01F), count, 1, kFloat32, 0, scheme.token_k_shift};
+    }
     for (int64_t copy = 0; copy < copies; ++copy) {
       const void* const weights = operand(scheme.weights, weight_bytes);
       p.b = tiled ? preshuffled_operand(weights, scheme.weights, rows, row_bytes / kChunkBytes)

@@ -32,33 +32,35 @@ bool is_mxfp4_scale(const BlockValues& scale, int k) {
          (address | scale.row_stride | ceil_div(k, 32)) % 2 == 0;
 }
 
-// Scales that vary along K are multiplied into the weights. The roundings of one group lean the
-// same way, so groups must be short.
-bool weight_scale_fits(const GemmProblem& p) {
+// Whether a scale is constant along K, or a float in groups whose shifts are within these limits.
+bool has_groups(const BlockValues& scale, int least_shift, int most_shift) {
+  return !scale.varies_along_k() || (bits_of(scale.format) >= 16 && scale.k_shift >= least_shift &&
+                                     scale.k_shift <= most_shift);
+}
+
+bool weights_fit(const GemmProblem& p) {
   const BlockValues& scale = p.b_scale;
+  if (p.b.format == Format::kFp4) return is_mxfp4_scale(scale, p.k);
   if (p.a.format == Format::kInt8) return p.b.format == Format::kInt8 && !scale.varies_along_k();
-  const auto has_groups_from = [&](int shortest) {
-    return !scale.varies_along_k() ||
-           (bits_of(scale.format) >= 16 && 1 << scale.k_shift >= shortest && scale.k_shift <= 7);
-  };
-  switch (p.b.format) {
-    case Format::kInt4: return has_groups_from(32);
-    case Format::kFp4: return is_mxfp4_scale(scale, p.k);
-    case Format::kE4M3:
-    case Format::kInt8: return has_groups_from(128);
-    default: return false;
-  }
+  if (p.a.format == Format::kE4M3) return !p.b_zero.present() && has_groups(scale, 7, kWholeAxis);
+  // These scales are multiplied into the weights. The roundings of one group lean the same way, so
+  // groups must be short.
+  if (p.b.format == Format::kInt4) return has_groups(scale, 5, 7);
+  return (p.b.format == Format::kE4M3 || p.b.format == Format::kInt8) && has_groups(scale, 7, 7);
+}
+
+bool token_scale_fits(const GemmProblem& p) {
+  if (p.a.format == Format::kE4M3) return p.a_scale.k_shift >= 7;
+  return p.a.format == Format::kInt8 ? !p.a_scale.varies_along_k() : !p.a_scale.present();
 }
 
 bool is_supported(const GemmProblem& p) {
   const auto has_32_bit_indices = [&](const BlockValues& values, int rows) {
     return values.index(rows - 1, p.k - 1) <= kLargestExtent;
   };
-  const bool token_scale_fits =
-      p.a.format == Format::kInt8 ? !p.a_scale.varies_along_k() : !p.a_scale.present();
   return p.k > 0 && std::max(p.m, p.n) <= kLargestExtent && !p.batch_invariant &&
-         tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) && token_scale_fits &&
-         weight_scale_fits(p) && has_32_bit_indices(p.a_scale, p.m) &&
+         tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) && token_scale_fits(p) &&
+         weights_fit(p) && has_32_bit_indices(p.a_scale, p.m) &&
          has_32_bit_indices(p.b_scale, p.n) && has_32_bit_indices(p.b_zero, p.n) &&
          has_32_bit_indices(p.bias, p.n);
 }

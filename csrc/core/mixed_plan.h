@@ -27,12 +27,13 @@ struct Family {
   [[nodiscard]] CK_HOST_DEVICE constexpr int step_depth() const { return 2048 / bits_of(tokens); }
 };
 
-inline constexpr std::array<Family, 5> kFamilies = {{
+inline constexpr std::array<Family, 6> kFamilies = {{
     {Format::kBFloat16, 4},
     {Format::kFloat16, 4},
     {Format::kBFloat16, 8},
     {Format::kFloat16, 8},
     {Format::kInt8, 8},
+    {Format::kE4M3, 4},
 }};
 
 struct Plan {

@@ -28,7 +28,8 @@ constexpr Scheme kMxfp4{kFloat16, kFp4, kE8M0, 5};
 constexpr Scheme kFp8Rows{kBFloat16, kE4M3, kFloat32, kWholeAxis};
 constexpr Scheme kInt8Groups{kFloat16, kInt8, kFloat32, 7};
 constexpr Scheme kInt8Both{kInt8, kInt8, kFloat32, kWholeAxis};
-constexpr std::array kSchemes = {kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};
+constexpr Scheme kInt4Fp8{kE4M3, kInt4, kBFloat16, 7};
+constexpr std::array kSchemes = {kInt4Fp8, kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};
 
 GemmProblem problem_of(const Scheme& scheme, int m, int n, int k) {
   return {.m = m,
@@ -119,12 +120,14 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.format = kE4M3Fnuz; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.permutation.log2_repeats = 1; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b_scale.k_shift = 4; }));
-    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b_scale.k_shift = 8; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.split_k = kMaxClusterSize + 1; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.batch_invariant = true; }));
   }
   EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.a_scale = p.b_scale; }));
   EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.format = kE4M3; }));
+  EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.k_shift = 8; }));
+  EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.b_zero = p.b_scale; }));
+  EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.a_scale.k_shift = 6; }));
   EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { ++p.b_scale.row_stride; }));
   EXPECT_FALSE(is_taken(kFp8Rows, [](P& p) { p.k -= 8; }));
   EXPECT_FALSE(is_taken(kInt8Both, [](P& p) { p.b_scale.k_shift = 7; }));

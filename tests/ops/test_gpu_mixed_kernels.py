@@ -26,6 +26,10 @@ SCHEMES = {
 } | {
     "int8-int8-row": Case(a="int8", b="int8", a_block=ROW, b_block=ROW),
     "int8-int8-tensor": Case(a="int8", b="int8", a_block=TENSOR, b_block=TENSOR),
+    "int4-128-fp8-groups": WEIGHT_ONLY["int4-128"],
+    "int4-row-fp8-tensor": Case(b="int4", a_block=TENSOR, b_block=ROW),
+    "mxfp4-fp8-row": WEIGHT_ONLY["mxfp4"].but(a_block=ROW),
+    "mxfp4-fp8-groups": WEIGHT_ONLY["mxfp4"],
 }
 GROUPED = [name for name, case in SCHEMES.items() if case.b_block not in (ROW, TENSOR)]
 LAYOUTS = ["plain", "preshuffled"]
@@ -71,7 +75,8 @@ def test_edges_splits_and_outputs(cuda, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["int4-32-bf16", "mxfp4-fp16", "fp8-block-bf16", "int8-int8-row"]
+    "scheme",
+    ["int4-32-bf16", "mxfp4-fp16", "fp8-block-bf16", "int8-int8-row", "int4-128-fp8-groups"],
 )
 def test_every_split_and_depth(cuda, scheme):
     base = SCHEMES[scheme].but(n=400, k=128 * 19, layout="preshuffled", bias="fp32")
@@ -107,26 +112,36 @@ def test_a_rare_scale_far_from_the_rest(cuda, scheme):
     for m in TILE_ROWS:
         problem = SCHEMES[scheme].but(m=m, n=WIDE, k=2048, layout="preshuffled").build(cuda)
         token, k = (torch.arange(size, device=cuda) for size in (m, 2048))
-        problem.a *= token[:, None] % 64 == k // 32
+        bits(problem.a).mul_(token[:, None] % 64 == k // 32)
         chance = problem.uniform(problem.b_scale.shape) * len(problem.b_scale) / 132
         exponents = torch.where(chance < 0.05, -110.0, torch.where(chance < 0.1, 105.0, -8.0))
         rescale(problem, 2.0**exponents)
         problem.check()
 
 
+@pytest.mark.parametrize("m", [32, 256])
+def test_mxfp4_scales_far_apart_against_fp8(cuda, m):
+    # In each tile of channels, one group of every four is smaller by its own power of two.
+    problem = SCHEMES["mxfp4-fp8-row"].but(m=m, n=20 * 128, k=512).build(cuda)
+    token, k = (torch.arange(size, device=cuda) for size in (m, 512))
+    bits(problem.a).mul_(token[:, None] % 16 == k // 32)
+    problem.b_scale.fill_(127)
+    problem.b_scale[:, ::5] -= (torch.arange(20 * 128, device=cuda)[:, None] // 128).to(torch.uint8)
+    problem.check()
+
+
 @pytest.mark.parametrize("a", ["bf16", "fp16"])
-@pytest.mark.parametrize("m", [16, 256])
+@pytest.mark.parametrize("m", [32, 256])
 def test_zero_points_of_every_size(cuda, a, m):
     problem = SCHEMES[f"int4-64-zeros-{a}"].but(m=m, n=512, k=256).build(cuda)
     problem.b_zero = problem.integers(0, 255, problem.b_zero.shape).to(torch.uint8)
     problem.check()
 
 
-@pytest.mark.parametrize("a", ["bf16", "fp16"])
-@pytest.mark.parametrize("scheme", ["int4-128", "mxfp4", "fp8-block", "int8-block"])
-def test_every_code_under_a_group_scale(cuda, scheme, a):
+@pytest.mark.parametrize("scheme", GROUPED)
+def test_every_code_under_a_group_scale(cuda, scheme):
     # The tokens are rows of the identity, so each result is one weight. A NaN takes its whole row.
-    problem = SCHEMES[f"{scheme}-{a}"].but(m=256, n=256, k=256).build(cuda)
+    problem = SCHEMES[scheme].but(m=256, n=256, k=256).build(cuda)
     problem.a = torch.eye(256, device=cuda).to(problem.a.dtype)
     bits(problem.b).copy_(torch.arange(256, device=cuda)[:, None].to(torch.uint8))
     rescale(problem, 2.0**-8)

@@ -28,8 +28,10 @@ struct Shape {
   static constexpr int kWeightBits = weight_bits;
   static constexpr int kTokens = tokens;
   static constexpr int kBlocksPerSm = blocks_per_sm(tokens);
-  static constexpr bool kWidens = math != Format::kInt8;
-  using Sum = std::conditional_t<kWidens, float, int>;
+  static constexpr int kStepDepth = Family{math, weight_bits}.step_depth();
+  static constexpr bool kHasGroups = math != Format::kInt8;
+  static constexpr bool kHasTokenScales = bits_of(math) == 8;
+  using Sum = std::conditional_t<math == Format::kInt8, int, float>;
 
   // Of one row of weights, in a batch and in a stage. Wide rows suit memory, and small stages leave
   // more of them in flight.
@@ -59,7 +61,7 @@ struct Arguments {
   bool store_by_tma;
   Format weight_format;
   Folding folding;
-  uint8_t log2_step_groups;  // a step has one, two or four groups; MXFP4's four count as one
+  uint8_t log2_step_groups;  // a step has 1, 2 or 4 entries in a page
   int slices;
   int tiles;
   int prefetch_steps;
@@ -71,10 +73,12 @@ struct Arguments {
   int slice_starts[kMaxClusterSize + 1];
   uint32_t chunk_offsets[2][8];  // of a stage's first two rows
   Window window;
-  float sum_unit;           // what 1 in an accumulator stands for
-  Divisor run;              // pairs of rows that each slice owns in the reduction
-  BlockValues group_scale;  // varies along K
+  float sum_unit;  // what 1 in an accumulator stands for
+  Divisor run;     // pairs of rows that each slice owns in the reduction
+  // These three may vary along K, and the next three apply to the finished sums.
+  BlockValues group_scale;
   BlockValues zero_point;
+  BlockValues token_group_scale;
   BlockValues channel_scale;
   BlockValues token_scale;
   BlockValues bias;

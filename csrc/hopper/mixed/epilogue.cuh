@@ -2,7 +2,7 @@
 // them for the tokens 8v + 2(lane % 4) and the next: x and y are the first channel's.
 #pragma once
 
-#include "hopper/mixed/pipeline.cuh"
+#include "hopper/mixed/consumer.cuh"
 #include "hopper/reduce.cuh"
 #include "hopper/values.cuh"
 
@@ -105,10 +105,6 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Shape>& pipelin
   }
 }
 
-// For INT8 x INT8, the upper half of a warp has its two channels the other way round. That spreads
-// the rows of each ldmatrix over all banks.
-CK_HOST_DEVICE constexpr bool has_channels_swapped(uint32_t pair) { return pair % 8 >= 4; }
-
 // Applies the scales and the bias, and says which tile this is. `phase` counts tiles, modulo 2.
 template <typename Shape, int kCount>
 __device__ Origin finish_sums(const Arguments& args, Finish<Shape>& finish, uint32_t phase,
@@ -124,13 +120,12 @@ __device__ Origin finish_sums(const Arguments& args, Finish<Shape>& finish, uint
 #pragma unroll
     for (int column = 0; column < kCount / 2; ++column) {
       const int i = column / 2 * 4 + 2 * r + column % 2;
-      if constexpr (Shape::kWidens) {
-        results[i] = sums[i] * scale + bias;
-      } else {
-        const float token_scale = finish.token_scales[column / 2 * 8 + thread % 4 * 2 + column % 2];
-        const int sum = has_channels_swapped(pair) ? sums[i ^ 2] : sums[i];
-        results[i] = static_cast<float>(sum) * token_scale * scale + bias;
+      const bool swapped = Shape::kMath == Format::kInt8 && has_channels_swapped(pair);
+      auto sum = static_cast<float>(swapped ? sums[i ^ 2] : sums[i]);
+      if constexpr (Shape::kHasTokenScales) {
+        sum *= finish.token_scales[column / 2 * 8 + thread % 4 * 2 + column % 2];
       }
+      results[i] = sum * scale + bias;
     }
   }
   ptx::mbarrier_arrive(&finish.empty);

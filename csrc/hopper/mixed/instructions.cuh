@@ -53,15 +53,15 @@ __device__ void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving other uses of the sums in among the wgmmas.
-template <typename Sum, int kCount>
-__device__ void fence_sums(Sum (&sums)[kCount]) {
+// Keeps the compiler from moving other uses of wgmma's registers across this point.
+template <typename Value, int kCount>
+__device__ void fence_registers(Value (&values)[kCount]) {
 #pragma unroll
-  for (Sum& sum : sums) {
-    if constexpr (std::is_same_v<Sum, float>) {
-      asm volatile("" : "+f"(sum)::"memory");
+  for (Value& value : values) {
+    if constexpr (std::is_same_v<Value, float>) {
+      asm volatile("" : "+f"(value)::"memory");
     } else {
-      asm volatile("" : "+r"(sum)::"memory");
+      asm volatile("" : "+r"(value)::"memory");
     }
   }
 }
@@ -69,23 +69,23 @@ __device__ void fence_sums(Sum (&sums)[kCount]) {
 // The other operands come first, so that each list of sums extends the one before.
 #define CK_SUM_NAMES_8 "%6, %7, %8, %9, %10, %11, %12, %13"
 #define CK_SUM_NAMES_16 CK_SUM_NAMES_8 ", %14, %15, %16, %17, %18, %19, %20, %21"
-#define CK_SUM_NAMES_32                                              \
-  CK_SUM_NAMES_16                                                    \
-      ", %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33" \
-      ", %34, %35, %36, %37"
-#define CK_SUM_NAMES_64                                              \
-  CK_SUM_NAMES_32                                                    \
-      ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
-      ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61" \
-      ", %62, %63, %64, %65, %66, %67, %68, %69"
-#define CK_SUM_NAMES_128                                                         \
-  CK_SUM_NAMES_64                                                                \
-      ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"             \
-      ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93"             \
-      ", %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105"       \
-      ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
-      ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129" \
-      ", %130, %131, %132, %133"
+#define CK_SUM_NAMES_32                                          \
+  CK_SUM_NAMES_16                                                \
+  ", %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33" \
+  ", %34, %35, %36, %37"
+#define CK_SUM_NAMES_64                                          \
+  CK_SUM_NAMES_32                                                \
+  ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
+  ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61" \
+  ", %62, %63, %64, %65, %66, %67, %68, %69"
+#define CK_SUM_NAMES_128                                                     \
+  CK_SUM_NAMES_64                                                            \
+  ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"             \
+  ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93"             \
+  ", %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105"       \
+  ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
+  ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129" \
+  ", %130, %131, %132, %133"
 #define CK_SUMS_4(as, i) as(d[i]), as(d[(i) + 1]), as(d[(i) + 2]), as(d[(i) + 3])
 #define CK_SUMS_8(as, i) CK_SUMS_4(as, i), CK_SUMS_4(as, (i) + 4)
 #define CK_SUMS_16(as, i) CK_SUMS_8(as, i), CK_SUMS_8(as, (i) + 8)
@@ -108,6 +108,8 @@ __device__ void fence_sums(Sum (&sums)[kCount]) {
       CK_WGMMA_ASM(n, count, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0");                        \
     } else if constexpr (kFormat == Format::kFloat16) {                                      \
       CK_WGMMA_ASM(n, count, "k16.f32.f16.f16", "+f", ", 1, 1, 0");                          \
+    } else if constexpr (kFormat == Format::kE4M3) {                                         \
+      CK_WGMMA_ASM(n, count, "k32.f32.e4m3.e4m3", "+f", ", 1, 1");                           \
     } else {                                                                                 \
       CK_WGMMA_ASM(n, count, "k32.s32.s8.s8", "+r", "");                                     \
     }                                                                                        \

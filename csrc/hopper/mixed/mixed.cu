@@ -79,6 +79,11 @@ Folding folding_for(const GemmProblem& problem) {
   return exact ? Folding::kWhole : Folding::kSplit;
 }
 
+uint8_t log2_step_groups(const GemmProblem& problem) {
+  if (problem.a.format == Format::kE4M3) return 1;
+  return problem.b.format == Format::kInt4 ? greater(7 - problem.b_scale.k_shift, 0) : 0;
+}
+
 Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_bytes) {
   const int tokens = kTileTokens[plan.tile];
   const int token_tiles = ceil_div(problem.m, tokens);
@@ -88,7 +93,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
   const BlockValues& scale = problem.b_scale;
   const Folding folding = folding_for(problem);
   const Window window = window_of(math, weights);
-  const int unit_exponent = math == Format::kInt8       ? 0
+  const int unit_exponent = bits_of(math) == 8          ? 0
                             : folding == Folding::kNone ? shrinkage(math, weights)
                                                         : -window.gain;
   Arguments args = {
@@ -98,8 +103,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
       .store_by_tma = blocks_per_sm(tokens) == 1 && has_aligned_rows(problem, kChunkBytes),
       .weight_format = weights,
       .folding = folding,
-      .log2_step_groups =
-          static_cast<uint8_t>(weights == Format::kInt4 ? greater(7 - scale.k_shift, 0) : 0),
+      .log2_step_groups = log2_step_groups(problem),
       .slices = plan.slices,
       .tiles = token_tiles * channel_tiles,
       .prefetch_steps = plan.prefetch_steps,
@@ -113,8 +117,9 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
       .run = Divisor::of(run_of_pairs(kMathWarps, plan.slices)),
       .group_scale = scale.varies_along_k() ? scale : BlockValues{},
       .zero_point = problem.b_zero,
+      .token_group_scale = problem.a_scale.varies_along_k() ? problem.a_scale : BlockValues{},
       .channel_scale = scale.varies_along_k() ? BlockValues{} : scale,
-      .token_scale = problem.a_scale,
+      .token_scale = problem.a_scale.varies_along_k() ? BlockValues{} : problem.a_scale,
       .bias = problem.bias,
       .out = problem.out,
       .weights = weight_map(problem.b, problem.k, row_bytes)};

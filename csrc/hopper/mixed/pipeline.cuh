@@ -4,7 +4,8 @@
 #include <cstdint>
 
 #include "hopper/mixed/arguments.cuh"
-#include "hopper/mixed/scales.cuh"
+#include "hopper/mixed/finish.cuh"
+#include "hopper/mixed/groups.cuh"
 #include "hopper/reduce.cuh"
 #include "hopper/ring.cuh"
 
@@ -14,6 +15,10 @@ namespace torch_ck::hopper::mixed {
 inline constexpr int kBoxTokens = 64;
 inline constexpr int kBoxBytes = kBoxTokens * kWgmmaRows * 2;
 inline constexpr int kGroupBoxes = 2;
+
+struct NoPages {
+  __device__ void set_up() {}
+};
 
 template <typename Shape>
 struct Pipeline {
@@ -28,11 +33,13 @@ struct Pipeline {
 
   static constexpr int kTokenBytes = Shape::kStageBatches * kTokens * kBatchBytes;
   static constexpr int kWeightBytes = kChannels * Shape::kRowBytes;
-  struct NoPages {};
-  using Pages = std::conditional_t<Shape::kWidens, GroupPages, NoPages>;
+  using Pages = std::conditional_t<Shape::kHasGroups, GroupPages, NoPages>;
+  using OwnTokenPages =
+      std::conditional_t<Shape::kMath == Format::kE4M3, TokenPages<kTokens>, NoPages>;
   // An SM has 228 KB, of which the system takes 1 KB for each block.
   static constexpr int kBudget = (228 / Shape::kBlocksPerSm - 1) * 1024 - kEpilogueBytes -
-                                 kMathGroups * sizeof(Pages) - sizeof(Finish<Shape>) - 32;
+                                 kMathGroups * sizeof(Pages) - sizeof(OwnTokenPages) -
+                                 sizeof(Finish<Shape>) - 48;
   static constexpr int kStages = kBudget / (kTokenBytes + kWeightBytes + 16);
   static_assert(kStages >= 3 && kInboxBytes <= kStages * (kTokenBytes + kWeightBytes));
   static constexpr int kOpeningStages =
@@ -43,6 +50,7 @@ struct Pipeline {
   uint8_t tokens[kStages][kTokenBytes];
   uint8_t epilogue[kEpilogueBytes];
   Pages pages[kMathGroups];
+  OwnTokenPages token_pages;
   Finish<Shape> finish;
   uint64_t full[kStages];
   uint64_t empty[kStages];
@@ -63,10 +71,9 @@ struct Pipeline {
       }
       ptx::mbarrier_init(&inbox_full, kMathWarps * kWarpSize);
       finish.set_up();
-      if constexpr (Shape::kWidens) {
+      token_pages.set_up();
 #pragma unroll
-        for (GroupPages& own : pages) own.set_up();
-      }
+      for (Pages& own : pages) own.set_up();
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     } else if (math_warp == 1 && elect_sync()) {
       prefetch_tensormap(args.weights);
