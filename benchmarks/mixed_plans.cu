@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <exception>
 #include <iostream>
 #include <string>
 #include <string_view>
@@ -278,5 +279,10 @@ int main(int argc, char** argv) {
     if (word == "untimed") timed = false;
     if (word.starts_with("slack=")) slack = std::stof(word.substr(6));
   }
-  return torch_ck::hopper::mixed::sweep(timed, slack);
+  try {
+    return torch_ck::hopper::mixed::sweep(timed, slack);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
 }

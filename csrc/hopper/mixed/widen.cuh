@@ -94,7 +94,7 @@ __device__ uint32_t lane_selector() {
 // into a normal number less its zero point.
 template <Format kMath, Format kWeights>
 __device__ Pair<kMath> widen(uint32_t first, uint32_t second, uint32_t selector,
-                             Pair<kMath> offset) {
+                             const Pair<kMath>& offset) {
   const auto as_pair = [](uint32_t bits) { return bit_cast<Pair<kMath>>(bits); };
   constexpr uint32_t kLargest = power_bits(kMath, exponent_bias(kMath));
   if constexpr (kWeights == Format::kInt4) {
@@ -113,7 +113,7 @@ __device__ Pair<kMath> widen(uint32_t first, uint32_t second, uint32_t selector,
                    (0x8000U | 7U << kPlace) * kBothHalves);
   } else {
     const auto codes = static_cast<__nv_fp8x2_storage_t>(prmt(first, second, selector));
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+    __half2 halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
     if constexpr (kMath == Format::kFloat16) {
       return halves;
     } else {
