@@ -20,6 +20,7 @@ enum class Scaling : uint8_t {
   kTokenAndRow,
   kRow,       // the activations' scale does not vary
   kHardware,  // E8M0 on both sides, applied by the instruction
+  kFolded,    // E8M0 on FP4 weights, applied as they widen; the activations' scale does not vary
 };
 
 // In the order of preference. W and A give the bits of weights and activations that are widened
@@ -32,8 +33,11 @@ enum class Recipe : uint8_t {
   kMxFp8,
   kMxFp4,
   kW4Fp8,
+  kMxFp4A8,
+  kMxFp4Bf16,
   kW8A8,
   kW8A8Fine,
+  kW4A8,
   kW4A8Fine,
   kW8Bf16,
   kW8F16,
@@ -62,6 +66,16 @@ struct RecipeTraits {
   int activation_bits;
   Scaling scaling;
   int group;  // the fewest elements of K that a scale may cover
+
+  // Composable Kernel's INT4 weights meet 8-bit activations under scales in the GPU's own e4m3.
+  [[nodiscard]] CK_HOST_DEVICE constexpr bool takes_fp8_scales() const {
+    return weight_bits == 4 && activation_bits == 8 && group == 128;
+  }
+
+  // Whether the main loop takes E8M0 codes as they are.
+  [[nodiscard]] CK_HOST_DEVICE constexpr bool is_microscaled() const {
+    return scaling == Scaling::kHardware || scaling == Scaling::kFolded;
+  }
 };
 
 CK_HOST_DEVICE constexpr RecipeTraits traits_of(Recipe recipe) {
@@ -73,8 +87,11 @@ CK_HOST_DEVICE constexpr RecipeTraits traits_of(Recipe recipe) {
     case Recipe::kMxFp8: return {Math::kFp8, 8, 8, Scaling::kHardware, 32};
     case Recipe::kMxFp4: return {Math::kFp4, 4, 4, Scaling::kHardware, 32};
     case Recipe::kW4Fp8: return {Math::kFp8, 4, 8, Scaling::kTokenAndRow, 128};
+    case Recipe::kMxFp4A8: return {Math::kBFloat16, 4, 8, Scaling::kFolded, 32};
+    case Recipe::kMxFp4Bf16: return {Math::kBFloat16, 4, 16, Scaling::kFolded, 32};
     case Recipe::kW8A8: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 128};
     case Recipe::kW8A8Fine: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 32};
+    case Recipe::kW4A8: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 128};
     case Recipe::kW4A8Fine: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 32};
     case Recipe::kW8Bf16: return {Math::kBFloat16, 8, 16, Scaling::kRow, 128};
     case Recipe::kW8F16: return {Math::kFloat16, 8, 16, Scaling::kRow, 128};
@@ -120,10 +137,22 @@ CK_HOST_DEVICE constexpr bool has_fp8(Architecture architecture) {
          architecture != Architecture::kGfx11;
 }
 
+// The largest K that matrix instructions may add up by themselves. NVIDIA's truncate as they add.
+CK_HOST_DEVICE constexpr int longest_chain(Architecture architecture) {
+  return is_nvidia(architecture) ? 1 << 16 : INT32_MAX;
+}
+
 CK_HOST_DEVICE constexpr bool has_recipe(Architecture architecture, Recipe recipe) {
   const RecipeTraits traits = traits_of(recipe);
   if (traits.scaling == Scaling::kHardware) {
     return architecture == Architecture::kGfx950 || architecture == Architecture::kGfx1250;
+  }
+  // Hopper's mma.sync has no FP8, so there the weights would be converted twice.
+  if (recipe == Recipe::kW4Fp8 && architecture == Architecture::kSm90) return false;
+  // The smallest scales give bfloat16 subnormals, which these GPUs are known to keep.
+  if (traits.scaling == Scaling::kFolded) {
+    return is_nvidia(architecture) || architecture == Architecture::kGfx942 ||
+           architecture == Architecture::kGfx950;
   }
   if (traits.math == Math::kFp8 || traits.math == Math::kBf8) return has_fp8(architecture);
   // The MI200's matrix cores flush float16 subnormals.
@@ -135,16 +164,24 @@ CK_HOST_DEVICE constexpr bool is_compiled(Architecture architecture, TileKernel 
   const Recipe recipe = kernel.recipe;
   if (!has_recipe(architecture, recipe)) return false;
   switch (kernel.tile) {
-    case Tile::kNarrow: return recipe == Recipe::kFp8 || recipe == Recipe::kInt8;
+    case Tile::kNarrow:
+      if (recipe == Recipe::kFp8 || recipe == Recipe::kInt8) return true;
+      // Only NVIDIA's instructions take as few as eight tokens.
+      return is_nvidia(architecture) && (recipe == Recipe::kMxFp4Bf16 ||
+                                         recipe == Recipe::kW4Bf16 || recipe == Recipe::kW4F16);
     case Tile::kDecode: return recipe != Recipe::kGeneral;
     case Tile::kMedium: return true;
     case Tile::kPrefill: break;
   }
   const RecipeTraits traits = traits_of(recipe);
-  // Only waves of 64 have the registers to hold this tile's sums beside widened weights.
+  // The rest lack the registers to hold this tile's sums beside widened weights.
   if (bits_of(traits.math) == 16) {
-    return wave_size_of(architecture) == 64 &&
-           (traits.group == 128 || recipe == Recipe::kW4Bf16Fine);
+    if (traits.group != 128) {
+      return wave_size_of(architecture) == 64 &&
+             (recipe == Recipe::kMxFp4Bf16 || recipe == Recipe::kW4Bf16Fine);
+    }
+    return architecture == Architecture::kGfx11 ? traits.weight_bits == 4
+                                                : !is_nvidia(architecture);
   }
   return traits.scaling != Scaling::kTokenAndRow;
 }
@@ -187,16 +224,31 @@ CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKerne
     if (gfx1250) return {128, 1, 16, 1, depth, 1};
     return {128, 2, 8, 1, gfx11 || architecture == Architecture::kGfx12 ? depth / 2 : depth, 1};
   }
+  if (kernel.tile == Tile::kNarrow) return {8, 2, 4, 1, 256, 2};
   if (kernel.tile == Tile::kDecode) {
     if (wave_size_of(architecture) == 64) return {16, 2, 4, 2, 128, 1};
     if (!nvidia) return {16, 2, 4, 2, 64, 2};
     if (traits.weight_bits == 8) return {16, 1, 8, 1, 128, 2};
-    return traits.group == 128 ? TileShape{16, 2, 4, 1, 256, 2} : TileShape{16, 1, 8, 1, 256, 2};
+    return {16, 2, 4, 1, 256, 2};
   }
-  if (kernel.tile == Tile::kPrefill) return {128, 2, 8, 1, 64, 1};
-  if (nvidia) return {64, 2, 4, 1, 128, 2};
-  return wave_size_of(architecture) == 64 ? TileShape{64, 2, 4, 1, 64, 2}
-                                          : TileShape{64, 1, 8, 1, 64, 2};
+  const bool cdna = wave_size_of(architecture) == 64;
+  // gfx950 has the LDS for a whole group of 128, whose sums it then scales half as often.
+  const int depth = architecture == Architecture::kGfx950 && traits.group == 128 ? 128 : 64;
+  if (kernel.tile == Tile::kPrefill) {
+    return cdna ? TileShape{128, 2, 8, 1, depth, 1} : TileShape{128, 1, 16, 1, depth, 1};
+  }
+  if (nvidia) {
+    const bool wide = traits.scaling == Scaling::kRow && traits.group == 128;
+    return wide ? TileShape{64, 2, 8, 1, 128, 1} : TileShape{64, 2, 4, 1, 128, 2};
+  }
+  return cdna ? TileShape{64, 2, 4, 1, depth, 2} : TileShape{64, 1, 8, 1, depth, 2};
+}
+
+// Shared memory that a block holds without using it. An H100 would fit three blocks of eight tokens
+// on a processor, and under dependent launch it crowds some with them while others stand idle.
+constexpr int idle_shared_bytes(Architecture architecture, TileKernel kernel) {
+  return architecture == Architecture::kSm90 && shape_of(architecture, kernel).tokens == 8 ? 65'000
+                                                                                           : 0;
 }
 
 }  // namespace torch_ck

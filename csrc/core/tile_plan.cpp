@@ -26,24 +26,36 @@ constexpr double kReductionLaunch = 3150;
 constexpr double kProductsPerCycle = 770;  // of 16-bit elements
 constexpr double kWidenedPerCycle = 120;
 
+// The pipeline holds that stride in 32 bits.
+bool has_short_k_stride(const BlockValues& values) {
+  return !values.varies_along_k() ||
+         values.k_stride * bits_of(values.format) / 8 <= std::numeric_limits<uint32_t>::max();
+}
+
 // Whether the pipeline can apply `scale` while it walks K.
 bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits,
                    Architecture architecture) {
+  if (!has_short_k_stride(scale)) return false;
   const bool coarse_enough = scale.k_shift >= std::countr_zero(static_cast<unsigned>(traits.group));
   if (traits.scaling == Scaling::kHardware) {
     return scale.present() && scale.format == Format::kE8M0 && coarse_enough;
   }
-  const bool widens_to_fp8 = traits.math == Math::kFp8 && traits.weight_bits == 4;
-  const bool decodable = !is_fp8(scale.format) ||
-                         (widens_to_fp8 && scale.format == format_of(Math::kFp8, architecture));
+  const bool own_e4m3 =
+      has_fp8(architecture) && scale.format == format_of(Math::kFp8, architecture);
+  const bool decodable = !is_fp8(scale.format) || (traits.takes_fp8_scales() && own_e4m3);
   return !scale.varies_along_k() || (coarse_enough && decodable);
 }
 
 bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architecture architecture) {
   const BlockValues& b_scale = problem.b_scale;
   if (!fits_pipeline(problem.a_scale, traits, architecture) ||
-      !fits_pipeline(b_scale, traits, architecture))
+      !fits_pipeline(b_scale, traits, architecture) || !has_short_k_stride(problem.b_zero))
     return false;
+  if (traits.scaling == Scaling::kFolded) {
+    return problem.b.format == Format::kFp4 && b_scale.format == Format::kE8M0 &&
+           b_scale.varies_along_k() && !problem.a_scale.varies_along_k() &&
+           problem.k <= longest_chain(architecture);
+  }
   if (traits.scaling == Scaling::kRow) return !problem.a_scale.varies_along_k();
   if (traits.scaling != Scaling::kTokenAndTile || !b_scale.varies_along_k()) return true;
   // Under permuteN the 16 rows of a tile are spread over 16 * repeats columns.
@@ -157,9 +169,10 @@ std::vector<TileKernel> compiled_kernels(Architecture architecture) {
 
 std::string name_of(TileKernel kernel) {
   constexpr std::array<const char*, kRecipeCount> kRecipes = {
-      "fp8",     "fp8-row-groups", "bf8",          "int8",        "mxfp8",   "mxfp4",
-      "w4-fp8",  "w8-a8",          "w8-a8-fine",   "w4-a8-fine",  "w8-bf16", "w8-f16",
-      "w4-bf16", "w4-f16",         "w4-bf16-fine", "w4-f16-fine", "general"};
+      "fp8",        "fp8-row-groups", "bf8",          "int8",        "mxfp8",
+      "mxfp4",      "w4-fp8",         "mxfp4-a8",     "mxfp4-bf16",  "w8-a8",
+      "w8-a8-fine", "w4-a8",          "w4-a8-fine",   "w8-bf16",     "w8-f16",
+      "w4-bf16",    "w4-f16",         "w4-bf16-fine", "w4-f16-fine", "general"};
   constexpr std::array<const char*, kTileCount> kTiles = {"narrow", "decode", "medium", "prefill"};
   return std::string(kRecipes.at(static_cast<size_t>(kernel.recipe))) + "/" +
          kTiles.at(static_cast<size_t>(kernel.tile));

@@ -5,8 +5,13 @@
 //   float16_value(code)              of the low 16 bits
 //   widen_int8<Math>(codes)          four codes, in order
 //   widen_fp8<Math>(codes)           the same for the GPU's own e4m3, where it has one
-//   widen_fp4<Math>(codes)           eight codes, in the order of in_nibble_order()
-//   widen_int4<Math, any>(codes, z)  the same, less a zero point, which is below 128 unless `any`
+//   widen_fp4<Math>(codes)           eight codes over kNibbleDivisor<Math>, in the order of
+//                                    in_nibble_order() unless kNibblesComeInOrder<Math>
+//   widen_int4<Math>(codes, zero)    the same, less a zero point
+//   widen_mxfp4<usual>(codes, s, h)  FP4 times the E8M0 code in half h of s, over kMxfp4Divisor, in
+//                                    bfloat16; `usual` is quicker
+//   pick_e8m0(codes, index)          makes s of that byte, and on NVIDIA of the next but one
+//   unusual_e8m0(codes)              is not zero in the bytes whose codes rule `usual` out
 //   look_up_nibbles(codes, table)    eight bytes from a table of 16
 //   in_lookup_order(bytes)           gives activations the order in which those come out
 #pragma once
@@ -25,6 +30,9 @@ CK_DEVICE int size_of(Format format) {
                 Format::kFloat16 == Format{2});
   return 4 >> lesser((static_cast<int>(format) + 1) / 2, 2);
 }
+
+// FP4 under an E8M0 scale may overflow bfloat16. A quarter of it always fits, with subnormals.
+inline constexpr float kMxfp4Divisor = 4;
 
 // Nibbles 16 bits apart widen together, which gives the order 0 4 1 5 2 6 3 7. Rather than put the
 // weights right, this gives eight 16-bit activations the same order.

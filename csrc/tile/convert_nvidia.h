@@ -28,43 +28,98 @@ inline constexpr uint32_t kSignBits = 0x8000U * kBothHalves;
 inline constexpr uint32_t kFloat16Anchor = 0x6400U * kBothHalves;
 inline constexpr uint32_t kBFloat16Anchor = 0x4300U * kBothHalves;
 
-template <Math kMath, bool kAnyZero>
+// Bits at the bottom of a bfloat16 are a subnormal, which the largest factor leaves this much
+// short.
+template <Math kMath>
+inline constexpr float kNibbleDivisor = kMath == Math::kBFloat16 ? 64 : 1;
+
+template <Math kMath>
+inline constexpr bool kNibblesComeInOrder = false;
+
+CK_DEVICE constexpr uint32_t bfloat16_powers(int exponent) {
+  return (exponent + 127) * (0x80U * kBothHalves);
+}
+
+// The upper nibble of a byte stays where it is, and takes a smaller factor.
+template <Math kMath>
 CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
-  constexpr uint32_t kNibbles = 0xFU * kBothHalves;
+  constexpr uint32_t kLower = 0x0FU * kBothHalves;
+  constexpr uint32_t kUpper = 0xF0U * kBothHalves;
   Words<4> pairs;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < 4; i += 2, codes >>= 8) {
     if constexpr (kMath == Math::kFloat16) {
+      constexpr uint32_t kSixteenths = 0x2C00U * kBothHalves;
+      constexpr uint32_t k960 = 0x6380U * kBothHalves;
       const uint32_t offset = zero * kBothHalves + (kFloat16Anchor | kSignBits);
-      const uint32_t anchored = lop3_and_or(codes >> 4 * i, kNibbles, kFloat16Anchor);
-      pairs[i] = fma_f16x2(anchored, kFloat16Ones, offset);
+      pairs[i] = fma_f16x2(lop3_and_or(codes, kLower, kFloat16Anchor), kFloat16Ones, offset);
+      pairs[i + 1] = fma_f16x2(lop3_and_or(codes, kUpper, kFloat16Anchor), kSixteenths,
+                               fma_f16x2(offset, kFloat16Ones, k960));
     } else {
-      // 128 + zero may need nine bits, so the zero point's top bit is subtracted apart.
-      const uint32_t offset = (zero & 0x7FU) * kBothHalves + (kBFloat16Anchor | kSignBits);
-      [[maybe_unused]] const uint32_t top = (zero >> 7) * (kBFloat16Anchor | kSignBits);
-      const uint32_t anchored = lop3_and_or(codes >> 4 * i, kNibbles, kBFloat16Anchor);
-      pairs[i] = fma_bf16x2(anchored, kBFloat16Ones, offset);
-      if constexpr (kAnyZero) pairs[i] = fma_bf16x2(pairs[i], kBFloat16Ones, top);
+      // Up to 255, a bfloat16's bits count steps of 2^-133.
+      const uint32_t offset =
+          fma_bf16x2(zero * kBothHalves + kSignBits, bfloat16_powers(127), kSignBits);
+      pairs[i] = fma_bf16x2(codes & kLower, bfloat16_powers(127), offset);
+      pairs[i + 1] = fma_bf16x2(codes & kUpper, bfloat16_powers(123), offset);
     }
   }
   return pairs;
 }
 
 // A code's three low bits, set across the boundary of exponent and mantissa, are its magnitude
-// times a power of two. That holds for the subnormal 0.5 too.
+// times 2^-14 in float16 and 2^-126 in bfloat16. That holds for the subnormal 0.5 too.
+// Each selection parts the signs of two nibbles from their magnitudes.
 template <Math kMath>
-CK_DEVICE Words<4> widen_fp4(uint32_t codes) {
-  constexpr int kPlace = kMath == Math::kFloat16 ? 9 : 6;
-  Words<4> pairs;
+CK_DEVICE Words<4> tiny_fp4(uint32_t codes) {
+  if constexpr (kMath == Math::kFloat16) {
+    constexpr uint32_t kKept = 0x8E00U * kBothHalves;
+    const uint32_t even = lop3_select(0x80808080U, codes << 4, codes << 1);
+    const uint32_t odd = lop3_select(0x80808080U, codes, codes >> 3);
+    return {even << 8 & kKept, odd << 8 & kKept, even & kKept, odd & kKept};
+  } else {
+    constexpr uint32_t kKept = 0x81C0U * kBothHalves;
+    const auto rotate_left = [](uint32_t word, int bits) {
+      return word << bits | word >> (32 - bits);
+    };
+    const uint32_t magnitudes = rotate_left(codes, 26);
+    const uint32_t low = rotate_left(lop3_select(0x0088U * kBothHalves, codes, magnitudes), 8);
+    const uint32_t high = lop3_select(0x8800U * kBothHalves, codes, magnitudes);
+    return {low << 4 & kKept, low & kKept, high << 4 & kKept, high & kKept};
+  }
+}
+
+template <Math kMath>
+CK_DEVICE Words<4> times(Words<4> pairs, uint32_t factors) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t placed = 4 * i < kPlace ? codes << (kPlace - 4 * i) : codes >> (4 * i - kPlace);
-    const uint32_t tiny =
-        lop3_and_or(placed, (7U << kPlace) * kBothHalves, codes << (12 - 4 * i) & kSignBits);
-    pairs[i] = kMath == Math::kFloat16 ? fma_f16x2(tiny, 0x7400U * kBothHalves, kSignBits)
-                                       : fma_bf16x2(tiny, 0x7E80U * kBothHalves, kSignBits);
+  for (uint32_t& pair : pairs.word) {
+    pair = kMath == Math::kFloat16 ? fma_f16x2(pair, factors, kSignBits)
+                                   : fma_bf16x2(pair, factors, kSignBits);
   }
   return pairs;
+}
+
+template <Math kMath>
+CK_DEVICE Words<4> widen_fp4(uint32_t codes) {
+  return times<kMath>(tiny_fp4<kMath>(codes),
+                      kMath == Math::kFloat16 ? 0x7400U * kBothHalves : bfloat16_powers(120));
+}
+
+CK_DEVICE uint32_t pick_e8m0(uint32_t codes, uint32_t index) {
+  return prmt(codes, 0, 0x4240U + 0x0101U * index);
+}
+
+// For scales up to 1, one factor holds both the scale and the way back from tiny_fp4().
+CK_DEVICE uint32_t unusual_e8m0(uint32_t scales) { return scales & 0x80808080U; }
+
+template <bool kUsual>
+CK_DEVICE Words<4> widen_mxfp4(uint32_t codes, uint32_t scales, int half) {
+  constexpr Math kMath = Math::kBFloat16;
+  const Words<4> tiny = tiny_fp4<kMath>(codes);
+  if constexpr (kUsual)
+    return times<kMath>(tiny, mov_half_twice(scales * 0x80U + bfloat16_powers(-3), half));
+  const float scale = decode(Format::kE8M0, scales >> 16 * half & 0xFFU);
+  return times<kMath>(times<kMath>(tiny, bfloat16_powers(124)),
+                      mov_half_twice(bit_cast<uint32_t>(scale), 1));
 }
 
 template <Math kMath>

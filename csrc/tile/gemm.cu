@@ -78,8 +78,9 @@ template <size_t kIndex>
 GemmKernel kernel_at() {
   constexpr auto kRecipe = static_cast<Recipe>(kIndex / kTileCount);
   constexpr auto kTile = static_cast<Tile>(kIndex % kTileCount);
-  // gfx950 has every kernel that any GPU has.
-  if constexpr (is_compiled(Architecture::kGfx950, {kRecipe, kTile})) {
+  // Between them, these two have every kernel that any GPU has.
+  if constexpr (is_compiled(Architecture::kGfx950, {kRecipe, kTile}) ||
+                is_compiled(Architecture::kSm89, {kRecipe, kTile})) {
     return gemm_kernel<kRecipe, kTile>;
   }
   return nullptr;
@@ -98,7 +99,12 @@ void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& s
                  void* stream) {
   const int threads = shape_of(architecture, kernel).waves() * wave_size_of(architecture);
   launch(find_kernel(kernel, std::make_index_sequence<size_t{kRecipeCount} * kTileCount>()),
-         {.grid = grid, .threads = threads, .stream = stream, .dependent = true}, schedule);
+         {.grid = grid,
+          .threads = threads,
+          .shared_bytes = idle_shared_bytes(architecture, kernel),
+          .stream = stream,
+          .dependent = true},
+         schedule);
 }
 
 void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo& device,

@@ -1,5 +1,5 @@
-// The three things that a stage of the pipeline needs. Each is fetched into registers one stage
-// ahead. Activations and scales then go to shared memory; weights stay where they are.
+// The operands of a stage of the pipeline. Both are fetched into registers one stage ahead.
+// Activations then go to shared memory; weights stay where they are.
 #pragma once
 
 #include "tile/convert.h"
@@ -12,7 +12,10 @@
 namespace torch_ck::tile {
 
 #ifdef __HIP__
-CK_DEVICE const uint8_t* pinned(const uint8_t* address) { return address; }
+template <typename T>
+CK_DEVICE T pinned(T value) {
+  return value;
+}
 #endif
 
 // Everything that follows from a recipe and a tile shape.
@@ -27,6 +30,11 @@ struct Config {
   static constexpr bool kWidensNibbles = kMathBits == 16 && kWeightBits == 4;
   static constexpr bool kWidensToFp8 = kMathBits == 8 && kWeightBits == 4;
   static constexpr bool kWidensActivations = kActivationBits < kMathBits;
+  static constexpr bool kHasTokenScales = kScaling != Scaling::kRow && kScaling != Scaling::kFolded;
+  static constexpr bool kHasZeros = kWidensNibbles && kScaling != Scaling::kFolded;
+  static constexpr bool kTakesFp8Scales =
+      traits_of(kRecipe).takes_fp8_scales() && has_fp8(kArchitecture);
+  static constexpr int kRowsToAScale = kScaling == Scaling::kTokenAndTile ? kTileRows : 1;
 
   static constexpr int kTokens = kShape.tokens;
   static constexpr int kRows = kShape.rows();
@@ -39,16 +47,24 @@ struct Config {
 
   // A step is the stretch of K that is summed before scales apply.
   static constexpr int kGroup = lesser(kDepth, traits_of(kRecipe).group);
-  static constexpr int kStep = kScaling == Scaling::kHardware ? kBlockK : kGroup;
+  static constexpr bool kMicroscaled = traits_of(kRecipe).is_microscaled();
+  static constexpr int kStep = kMicroscaled ? lesser(kDepth, kBlockK) : kGroup;
   static constexpr int kSteps = kDepth / kStep;
 
   // A lane's share of a step is its run. The lane groups take turns at pieces of 16 bytes, or of
   // less where a whole step is short.
   static constexpr int kRunElements = kStep / Lanes::kGroups;
   static constexpr int kRunWords = kRunElements * kMathBits / 32;
-  static constexpr int kPieceBytes = lesser(kChunkBytes, kRunElements* kWeightBits / 8);
+  // On NVIDIA the lanes that load together share a row, whose preshuffled chunks lie in the same
+  // banks of the L1 cache. Shorter pieces halve those conflicts, which would hold 4-bit decode up.
+  static constexpr int kLongestPiece =
+      is_nvidia(kArchitecture) && kWidensNibbles && kTokens <= 16 ? 8 : kChunkBytes;
+  static constexpr int kPieceBytes = lesser(kLongestPiece, kRunElements* kWeightBits / 8);
   static constexpr int kPieces = kRunElements * kWeightBits / 8 / kPieceBytes;
+  static constexpr int kCodeWords = kPieces * kPieceBytes / 4;
 
+  // A lane's weights of one step, as they are stored and as the instruction takes them.
+  using WeightCodes = Words<kCodeWords>[kRowTiles][Lanes::kOperandRows];
   using Run = Words<kRunWords>;
   using WeightRuns = Run[kRowTiles][Lanes::kOperandRows];
 
@@ -79,9 +95,13 @@ class ActivationStage {
       typename C::Run run;
 #pragma unroll
       for (int i = 0; i < kRunChunks; ++i) {
-        const int place = (step * kRunChunks + i) * Lanes::kGroups + Lanes::group();
-        run.set_part(i, read_chunk(chunks[token_tile * Lanes::kTokens + token]
-                                         [Lanes::swizzle<kRowChunks>(token, place)]));
+        // What lies beyond the swizzle's reach becomes the instruction's own offset.
+        const uint32_t first = (step * kRunChunks + i) * Lanes::kGroups;
+        const uint32_t within = first % Lanes::kBankChunks;
+        const Chunk* chunk =
+            chunks[token] + Lanes::swizzle<kRowChunks>(token, within + Lanes::group());
+        run.set_part(i,
+                     read_chunk(chunk[token_tile * Lanes::kTokens * kRowChunks + first - within]));
       }
       return run;
     }
@@ -97,7 +117,7 @@ class ActivationStage {
   CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
     const uint32_t k = stage_k + source_chunk() * kChunkElements;
     const uint32_t offset = k / kChunkElements * (4 * kSourceWords);
-    if (takes_vectors_ && k < k_end) {
+    if (__builtin_expect(takes_vectors_ && k < k_end, true)) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) fetched_[i] = load_vector<kSourceWords>(rows_[i] + offset);
     } else {
@@ -117,9 +137,9 @@ class ActivationStage {
       if (kTokenStep > C::kTokens && token(i) >= C::kTokens) break;
       const Chunk chunk = widen(fetched_[i]);
       buffer.chunks[token(i)][Lanes::swizzle<kRowChunks>(token(i), place())] =
-          C::kWidensNibbles ? in_nibble_order(chunk)
-          : C::kWidensToFp8 ? in_lookup_order(chunk)
-                            : chunk;
+          C::kWidensNibbles && !kNibblesComeInOrder<C::kMath> ? in_nibble_order(chunk)
+          : C::kWidensToFp8                                   ? in_lookup_order(chunk)
+                                                              : chunk;
     }
   }
 
@@ -145,46 +165,41 @@ class ActivationStage {
 template <typename C>
 class WeightStage {
   static constexpr int kPieceWords = C::kPieceBytes / 4;
+  static constexpr int kTurnChunks = Lanes::kGroups * C::kPieceBytes / kChunkBytes;
+  static constexpr uint32_t kTileBytes = kTileRows * kChunkBytes;
 
  public:
-  static constexpr int kCodeWords = C::kPieces * kPieceWords;
-
   struct Codes {
-    Words<kCodeWords> runs[C::kSteps][C::kRowTiles][Lanes::kOperandRows];
+    typename C::WeightCodes steps[C::kSteps];
   };
 
   CK_DEVICE WeightStage(const Operand& b, const Work& work)
-      : chunk_stride_(static_cast<uint32_t>(b.chunk_stride)) {
+      : chunk_stride_(pinned(static_cast<uint32_t>(b.chunk_stride))) {
 #pragma unroll
     for (int tile = 0; tile < C::kRowTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Lanes::kOperandRows; ++i) {
-        rows_[tile][i] = pinned(
-            weight_row(b, work, C::first_wave_row() + tile * kTileRows + Lanes::operand_row() + i));
+        const int row = C::first_wave_row() + tile * kTileRows + Lanes::operand_row() + i;
+        rows_[tile][i] =
+            pinned(weight_row(b, work, row) + Lanes::group() * C::kPieceBytes % kChunkBytes);
       }
     }
   }
 
-  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
-    const uint32_t first = bytes_of(stage_k + C::wave_k() * C::kDepth);
-    const uint32_t last_chunk = bytes_of(k_end) / kChunkBytes - 1;
-#pragma unroll
-    for (int piece = 0; piece < C::kSteps * C::kPieces; ++piece) {
-      const uint32_t byte = (piece * Lanes::kGroups + Lanes::group()) * C::kPieceBytes;
-      const uint32_t chunk = lesser(first / kChunkBytes + byte / kChunkBytes, last_chunk);
-      const uint64_t offset = uint64_t{chunk} * chunk_stride_ + byte % kChunkBytes;
-#pragma unroll
-      for (int tile = 0; tile < C::kRowTiles; ++tile) {
-#pragma unroll
-        for (int i = 0; i < Lanes::kOperandRows; ++i) {
-          fetched_.runs[piece / C::kPieces][tile][i].set_part(
-              piece % C::kPieces, load_vector<kPieceWords>(rows_[tile][i] + offset));
-        }
-      }
+  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end, Codes& codes) const {
+    const uint32_t first = bytes_of(stage_k + C::wave_k() * C::kDepth) / kChunkBytes +
+                           (kTurnChunks > 1 ? Lanes::group() * C::kPieceBytes / kChunkBytes : 0);
+    // In a whole stage of preshuffled weights the offsets are constants, which cost no
+    // instructions.
+    if (is_nvidia(kArchitecture) && C::kTokens <= 16 &&
+        __builtin_expect(chunk_stride_ == kTileBytes && stage_k + C::kStageDepth <= k_end, true)) {
+      load(codes, [&](uint64_t ahead) { return (first + ahead) * kTileBytes; });
+    } else {
+      const uint32_t last = bytes_of(k_end) / kChunkBytes - 1;
+      load(codes,
+           [&](uint32_t ahead) { return uint64_t{lesser(first + ahead, last)} * chunk_stride_; });
     }
   }
-
-  [[nodiscard]] CK_DEVICE const Codes& fetched() const { return fetched_; }
 
   // Asks the L2 cache for the first `depth` elements of the block's rows.
   static CK_DEVICE void prefetch([[maybe_unused]] const Operand& b,
@@ -203,115 +218,33 @@ class WeightStage {
  private:
   static CK_DEVICE uint32_t bytes_of(uint32_t elements) { return elements / (8 / C::kWeightBits); }
 
-  const uint8_t* rows_[C::kRowTiles][Lanes::kOperandRows];
-  uint32_t chunk_stride_;
-  Codes fetched_;
-};
+  // Decode reads a weight once, so it should not push activations and scales out of the caches.
+  static CK_DEVICE Words<kPieceWords> load_piece(const uint8_t* address) {
+#ifndef __HIP__
+    if constexpr (C::kTokens <= 16) return load_streaming<kPieceWords>(address);
+#endif
+    return load_vector<kPieceWords>(address);
+  }
 
-// The scales or zero points of `kCount` tokens or rows, for every group of a stage. Each is a
-// byte if `kAreBytes`.
-template <typename C, int kCount, bool kAreBytes>
-class GroupValueStage {
-  static constexpr int kGroups = C::kStageDepth / C::kGroup;
-  static constexpr int kIndexStep = C::kThreads / kGroups;
-  static constexpr int kLoads = ceil_div(kCount, kIndexStep);
-  static_assert(C::kThreads % kGroups == 0);
-
- public:
-  // The padding keeps the groups of one row, which neighbouring threads write, in separate banks.
-  struct alignas(16) Floats {
-    float values[kGroups][round_up(kCount, 4) + (kGroups > 1 ? 4 : 0)];
-  };
-
-  // Zero points and E8M0 codes stay as they are.
-  struct alignas(16) Bytes {
-    uint8_t codes[kCount][kGroups];
-  };
-
-  // `row_of` maps an index to the token or column that it stands for. Unless `is_used`, nothing is
-  // fetched or committed.
-  template <typename RowOf>
-  CK_DEVICE GroupValueStage(const BlockValues& source, bool is_used, RowOf row_of)
-      : format_(source.format),
-        bytes_(!is_used    ? 0
-               : kAreBytes ? 1
-                           : size_of(source.format)),
-        k_shift_(source.k_shift),
-        k_stride_(source.k_stride * bytes_) {
+  // `offset_of` is told how many chunks a piece lies after the lane's first.
+  template <typename OffsetOf>
+  CK_DEVICE void load(Codes& codes, OffsetOf offset_of) const {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int64_t first = (row_of(index(i)) >> source.row_shift) * source.row_stride * bytes_;
-      rows_[i] = is_used ? pinned(static_cast<const uint8_t*>(source.data) + first) : nullptr;
-    }
-  }
-
-  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
-    if (bytes_ == 0 || !takes_part()) return;
-    const int64_t offset =
-        (lesser(stage_k + group() * C::kGroup, k_end - 1) >> k_shift_) * k_stride_;
-    if (kAreBytes || bytes_ == 1) {
-      load<uint8_t>(offset);
-    } else if (bytes_ == 2) {
-      load<uint16_t>(offset);
-    } else {
-      load<uint32_t>(offset);
-    }
-  }
-
-  CK_DEVICE void fill_if_unused(Floats& buffer) const {
-    if (bytes_ == 0 && takes_part()) store(buffer, [](uint32_t /*code*/) { return 1.0F; });
-  }
-
-  CK_DEVICE void commit(Floats& buffer) const {
-    if (bytes_ == 0 || !takes_part()) return;
-    // Composable Kernel's INT4 weights come with e4m3 scales. No other recipe takes FP8 ones.
-    if constexpr (C::kWidensToFp8) {
-      if (is_fp8(format_)) {
-        store(buffer,
-              [](uint32_t code) { return float16_value(widen_fp8<Math::kFloat16>(code)[0]); });
-        return;
+    for (int piece = 0; piece < C::kSteps * C::kPieces; ++piece) {
+      const uint64_t offset = offset_of(piece * kTurnChunks);
+#pragma unroll
+      for (int tile = 0; tile < C::kRowTiles; ++tile) {
+#pragma unroll
+        for (int i = 0; i < Lanes::kOperandRows; ++i) {
+          codes.steps[piece / C::kPieces][tile][i].set_part(piece % C::kPieces,
+                                                            load_piece(rows_[tile][i] + offset));
+        }
       }
     }
-    const int shift = bytes_ == 1 ? 23 : 32 - 8 * bytes_;
-    const uint32_t least = bytes_ == 1 ? 1U << 22 : 0;  // E8M0's code 0 is subnormal in fp32
-    store(buffer, [&](uint32_t code) {
-      const auto value = bit_cast<float>(greater(code << shift, least));
-      // E8M0's code 255 has become infinity, which this turns into NaN.
-      return format_ == Format::kFloat16 ? float16_value(code) : value * 0 + value;
-    });
   }
 
-  CK_DEVICE void commit(Bytes& buffer) const {
-    if (bytes_ == 0 || !takes_part()) return;
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      buffer.codes[index(i)][group()] = static_cast<uint8_t>(codes_[i]);
-    }
-  }
-
- private:
-  static CK_DEVICE int group() { return thread_id() % kGroups; }
-  static CK_DEVICE int index(int load) { return thread_id() / kGroups + load * kIndexStep; }
-  static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || index(0) < kCount; }
-
-  template <typename Code>
-  CK_DEVICE void load(int64_t offset) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) codes_[i] = *reinterpret_cast<const Code*>(rows_[i] + offset);
-  }
-
-  template <typename ValueOf>
-  CK_DEVICE void store(Floats& buffer, ValueOf value_of) const {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) buffer.values[group()][index(i)] = value_of(codes_[i]);
-  }
-
-  Format format_;
-  int bytes_;
-  int k_shift_;
-  int64_t k_stride_;  // in bytes
-  const uint8_t* rows_[kLoads];
-  uint32_t codes_[kLoads] = {};
+  const uint8_t* rows_[C::kRowTiles][Lanes::kOperandRows];
+  uint32_t chunk_stride_;
 };
 
 }  // namespace torch_ck::tile

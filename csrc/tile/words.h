@@ -39,16 +39,21 @@ inline constexpr bool kLoadsAnyAddress = true;
 inline constexpr bool kLoadsAnyAddress = false;
 #endif
 
-// One load of 4, 8 or 16 bytes, which must be aligned unless kLoadsAnyAddress.
-template <int kCount>
-CK_DEVICE Words<kCount> load_vector(const uint8_t* address) {
+// One load of up to 16 bytes, which must be aligned unless kLoadsAnyAddress.
+template <typename T>
+CK_DEVICE T load_whole(const uint8_t* address) {
   if constexpr (kLoadsAnyAddress) {
-    Words<kCount> result;
+    T result;
     __builtin_memcpy(&result, address, sizeof(result));
     return result;
   } else {
-    return *reinterpret_cast<const Words<kCount>*>(address);
+    return *reinterpret_cast<const T*>(address);
   }
+}
+
+template <int kCount>
+CK_DEVICE Words<kCount> load_vector(const uint8_t* address) {
+  return load_whole<Words<kCount>>(address);
 }
 
 CK_DEVICE bool is_aligned(const void* address, int bytes) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <limits>
 #include <set>
+#include <utility>
 
 #include "core/split_k.h"
 
@@ -101,12 +102,41 @@ TEST(TilePlan, ScalesChooseTheRecipe) {
   EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kGeneral);
 }
 
+TEST(TilePlan, OnlyE8M0ScalesAreFoldedIntoFp4) {
+  GemmProblem problem = gemm(16, 4096, 4096, Format::kBFloat16, Format::kFp4);
+  problem.b_scale = scale(0, 5, Format::kE8M0);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kMxFp4Bf16);
+  EXPECT_EQ(recipe_for(problem, kMi250), Recipe::kW4Bf16Fine);  // it flushes subnormals
+  problem.a.format = Format::kE4M3;
+  problem.a_scale = scale(0, kWholeAxis);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kMxFp4A8);
+  problem.a_scale = scale(0, 7);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4A8Fine);
+  problem.a.format = Format::kBFloat16;
+  problem.a_scale = {};
+  problem.b.format = Format::kInt4;
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4Bf16Fine);
+  problem.b.format = Format::kFp4;
+  problem.b_scale = scale(0, 5, Format::kBFloat16);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4Bf16Fine);
+}
+
+TEST(TilePlan, Mxfp8AndMxfp4UseTheHardwaresScales) {
+  for (const auto& [format, recipe] :
+       {std::pair{Format::kE4M3, Recipe::kMxFp8}, std::pair{Format::kFp4, Recipe::kMxFp4}}) {
+    GemmProblem problem = gemm(16, 4096, 4096, format, format);
+    problem.a_scale = problem.b_scale = scale(0, 5, Format::kE8M0);
+    EXPECT_EQ(recipe_for(problem, kMi355), recipe);
+    EXPECT_EQ(recipe_for(problem, {Architecture::kGfx1250, 256}), recipe);
+  }
+}
+
 TEST(TilePlan, ZeroPointsKeepInt4FromTheFp8Instructions) {
   GemmProblem problem = gemm(16, 4096, 4096, Format::kE4M3Fnuz, Format::kInt4);
   problem.b_scale = scale(0, 7);
   EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4Fp8);
   problem.b_zero = scale(0, 7, Format::kUInt8);
-  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4A8Fine);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kW4A8);
 }
 
 TEST(TilePlan, Float16AvoidsTheMi200sFlushedSubnormals) {
@@ -121,6 +151,22 @@ TEST(TilePlan, RaggedOrUnalignedWeightsTakeTheGeneralKernel) {
   GemmProblem problem = gemm(16, 4096, 4096);
   problem.b.data += 1;
   EXPECT_EQ(recipe_for(problem, kH100), Recipe::kGeneral);
+}
+
+TEST(TilePlan, ScalesGigabytesApartTakeTheGeneralKernel) {
+  GemmProblem problem = gemm(16, 4096, 4096);
+  problem.b_scale = scale(7, 7);
+  problem.b_scale.k_stride = (int64_t{1} << 30) - 1;
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kFp8);
+  ++problem.b_scale.k_stride;
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kGeneral);
+}
+
+TEST(TilePlan, NvidiaAddsLongSumsOutsideItsTensorCores) {
+  GemmProblem problem = gemm(16, 4096, 1 << 17, Format::kBFloat16, Format::kFp4);
+  problem.b_scale = scale(0, 5, Format::kE8M0);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4Bf16Fine);
+  EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kMxFp4Bf16);
 }
 
 TEST(TilePlan, TileAndSplitFollowTheShape) {
@@ -149,14 +195,13 @@ TEST(TilePlan, BatchInvariantIgnoresTheActivations) {
   }
 }
 
-TEST(TilePlan, KernelsHaveDistinctNamesAndGfx950HasThemAll) {
-  std::set<std::string> names;
-  for (const TileKernel kernel : compiled_kernels(Architecture::kGfx950)) {
-    EXPECT_TRUE(names.insert(name_of(kernel)).second);
-  }
+TEST(TilePlan, KernelsHaveDistinctNamesAndTwoGpusHaveThemAll) {
   for (const DeviceInfo& device : kDevices) {
+    std::set<std::string> names;
     for (const TileKernel kernel : compiled_kernels(device.architecture)) {
-      EXPECT_TRUE(names.contains(name_of(kernel)));
+      EXPECT_TRUE(names.insert(name_of(kernel)).second);
+      EXPECT_TRUE(is_compiled(Architecture::kGfx950, kernel) ||
+                  is_compiled(Architecture::kSm89, kernel));
       EXPECT_EQ(kPanelColumnUnit % shape_of(device.architecture, kernel).rows(), 0);
     }
   }

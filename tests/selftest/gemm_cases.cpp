@@ -83,6 +83,10 @@ class CaseList {
     group_shift_ = std::countr_zero(static_cast<unsigned>(traits.group));
     // The pipeline takes whole 16-byte chunks of weights.
     least_k_ = kernel.recipe == Recipe::kGeneral ? 6 : 128 / traits.weight_bits;
+    if (traits.scaling == Scaling::kFolded) {
+      b_formats_ = {kFp4};
+      least_k_ = 96;  // more than one group
+    }
   }
 
   void add_shapes() {
@@ -123,6 +127,17 @@ class CaseList {
          {Data::kSpecialScales, Data::kTinyActivationScales, Data::kTinyWeightScales}) {
       spec.data = data;
       add(spec);
+    }
+    if (traits_of(kernel_->recipe).scaling == Scaling::kFolded) {
+      // A wave's 32 rows share a scale, as one unusual scale changes the method for them all.
+      add_case("gemm", GemmSpec{.m = 16,
+                                .n = 32 * static_cast<int>(std::size(kExtremeExponents) + 1),
+                                .k = 128,
+                                .a = {.format = a_formats_.front()},
+                                .b = {.format = kFp4},
+                                .b_scale = ValuesSpec{kE8M0, 5, 5},
+                                .data = Data::kExtremeWeightScales,
+                                .kernel = kernel_});
     }
     // e5m2 has the most such codes.
     const auto e5m2_or = [](const std::vector<Format>& formats, Format other) {
@@ -300,8 +315,7 @@ class CaseList {
     const bool tiny =
         spec.data == Data::kTinyActivationScales || spec.data == Data::kTinyWeightScales;
     if (tiny || spec.data == Data::kSpecialScales) {
-      const bool e8m0 =
-          tiny || (kernel_ && traits_of(kernel_->recipe).scaling == Scaling::kHardware);
+      const bool e8m0 = tiny || (kernel_ && traits_of(kernel_->recipe).is_microscaled());
       spec.a_scale = draw_edge_scale({0}, e8m0);
       spec.b_scale = draw_edge_scale({0, 0, 4}, e8m0);
     } else {

@@ -97,11 +97,11 @@ std::string name_of(const char* label, const std::optional<ValuesSpec>& spec) {
 }  // namespace
 
 std::string name_of(const GemmSpec& spec) {
-  constexpr const char* kData[] = {"integers",          "nan",
-                                   "gaussian",          "weight-codes",
-                                   "activation-codes",  "edge:non-finite",
-                                   "edge:scales",       "edge:tiny-a-scales",
-                                   "edge:tiny-b-scales"};
+  constexpr const char* kData[] = {"integers",           "nan",
+                                   "gaussian",           "weight-codes",
+                                   "activation-codes",   "edge:non-finite",
+                                   "edge:scales",        "edge:tiny-a-scales",
+                                   "edge:tiny-b-scales", "edge:extreme-b-scales"};
   return text(spec.kernel ? torch_ck::name_of(*spec.kernel) : "planned", " ",
               kData[static_cast<int>(spec.data)], " ", spec.m, "x", spec.n, "x", spec.k,
               " a=", name_of(spec.a), " b=", name_of(spec.b), name_of("a_scale", spec.a_scale),

@@ -34,6 +34,10 @@ Values draw_scales(const GemmSpec& spec, bool is_weight, Random& random) {
   const bool has_sign = scale && scale->format != Format::kE8M0;
   const auto draw = [&](int index, int count) -> double {
     if (spec.data == Data::kGaussian) return random.between(20, 200) / 999.0;
+    if (spec.data == Data::kExtremeWeightScales) {
+      const auto block = index / (count / (std::ssize(kExtremeExponents) + 1));
+      return block == 0 ? NAN : std::ldexp(1.0, kExtremeExponents[block - 1]);
+    }
     const bool tiny =
         spec.data == Data::kTinyActivationScales || spec.data == Data::kTinyWeightScales;
     if (!tiny && spec.data != Data::kSpecialScales) return random.among({0.5, 1.0, 2.0});
@@ -54,6 +58,7 @@ enum class Pattern : uint8_t {
   kGaussian,
   kEveryCode,
   kOneHot,
+  kOneEighth,  // keeps the largest weight finite
   kNonFinite
 };
 
@@ -63,6 +68,7 @@ Pattern pattern_of(Data data, bool is_weight) {
     case Data::kGaussian: return Pattern::kGaussian;
     case Data::kEveryWeightCode: return is_weight ? Pattern::kEveryCode : Pattern::kOneHot;
     case Data::kEveryActivationCode: return is_weight ? Pattern::kOneHot : Pattern::kEveryCode;
+    case Data::kExtremeWeightScales: return is_weight ? Pattern::kEveryCode : Pattern::kOneEighth;
     case Data::kNonFiniteCodes: return Pattern::kNonFinite;
     default: return Pattern::kIntegers;
   }
@@ -82,8 +88,9 @@ std::vector<uint32_t> non_finite_codes(Format format) {
 
 std::vector<uint32_t> draw_row(Pattern pattern, Format format, int row, int k, Random& random) {
   std::vector<uint32_t> codes(k, code_of(format, 0));
-  if (pattern == Pattern::kOneHot) {
-    codes.at(row % 16 + 16 * random.between(0, k / 16 - 1)) = code_of(format, 1);
+  if (pattern == Pattern::kOneHot || pattern == Pattern::kOneEighth) {
+    codes.at(row % 16 + 16 * random.between(0, k / 16 - 1)) =
+        code_of(format, pattern == Pattern::kOneHot ? 1 : 0.125);
     return codes;
   }
   uint32_t integers[5];

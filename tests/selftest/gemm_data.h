@@ -25,7 +25,11 @@ enum class Data : uint8_t {
   kSpecialScales,         // negative, zero and NaN, where the format has them
   kTinyActivationScales,  // E8M0 from code 0 up, against large ones, with a NaN on either side
   kTinyWeightScales,
+  kExtremeWeightScales,  // every weight code under each of kExtremeExponents, and under NaN
 };
+
+// The ends of E8M0, and both sides of wherever a kernel changes its method.
+inline constexpr int kExtremeExponents[] = {-127, -126, -125, -64, -63, 0, 1, 64, 65, 126, 127};
 
 struct OperandSpec {
   Format format = Format::kE4M3;

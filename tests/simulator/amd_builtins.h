@@ -9,6 +9,9 @@
 #include "simulator/machine.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
+// Operands are only bits. On x86, Clang would pass vectors of this type through float and back.
+#define __bf16 uint16_t
+
 namespace torch_ck::tile {
 namespace model {
 
@@ -75,6 +78,22 @@ inline constexpr auto kWmmaK128 =
       require(modifier == 0);
       return matrix<simulator::Family::kWmmaGfx1250, 128, kFormat>(a, b, c);
     };
+
+// Widens pair `index` of a word. Scales and results at the edges of the range are not modelled.
+template <Format kFrom, Format kTo>
+inline constexpr auto kScaledPair = [](uint32_t codes, float scale, int index) {
+  constexpr int kBits = bits_of(kFrom);
+  const auto widen = [&](int element) {
+    const uint32_t code = codes >> kBits * element & ((1U << kBits) - 1);
+    const double value = double{simulator::values_of(kFrom)[code]} * scale;
+    const int kind = std::fpclassify(static_cast<float>(value));
+    if (!std::isnormal(scale) || kind == FP_SUBNORMAL || kind == FP_INFINITE) {
+      simulator::fail("a scaled conversion left the normal range");
+    }
+    return simulator::round_to(kTo, value);
+  };
+  return widen(2 * index + 1) << 16 | widen(2 * index);
+};
 
 inline constexpr auto kWmmaGfx11 = simulator::Family::kWmmaGfx11;
 inline constexpr auto kWmmaGfx12 = simulator::Family::kWmmaGfx12;
@@ -158,6 +177,17 @@ inline model::Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_fp8(int codes, bool h
   const uint32_t pair = static_cast<uint32_t>(codes) >> (high ? 16 : 0);
   return {values[pair & 0xFF], values[pair >> 8 & 0xFF]};
 }
+
+inline constexpr auto __builtin_amdgcn_cvt_scalef32_pk_bf16_fp4 =
+    model::kScaledPair<Format::kFp4, Format::kBFloat16>;
+inline constexpr auto __builtin_amdgcn_cvt_scalef32_pk_f16_fp4 =
+    model::kScaledPair<Format::kFp4, Format::kFloat16>;
+inline constexpr auto __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8 =
+    model::kScaledPair<model::kFp8, Format::kBFloat16>;
+inline constexpr auto __builtin_amdgcn_cvt_scalef32_pk_f16_fp8 =
+    model::kScaledPair<model::kFp8, Format::kFloat16>;
+
+inline constexpr auto __builtin_amdgcn_ballot_w64 = simulator::ballot;
 
 inline void __builtin_amdgcn_sched_barrier(int /*mask*/) {}
 

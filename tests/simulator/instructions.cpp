@@ -151,6 +151,18 @@ uint32_t shuffle(uint32_t bits, int lane) {
   return operands.result;
 }
 
+uint64_t ballot(bool condition) {
+  uint64_t bits = condition ? 1 : 0;
+  execute(
+      [](std::span<void* const> lanes) {
+        uint64_t all = 0;
+        for (size_t i = 0; i < lanes.size(); ++i) all |= *static_cast<uint64_t*>(lanes[i]) << i;
+        for (void* lane : lanes) *static_cast<uint64_t*>(lane) = all;
+      },
+      &bits);
+  return bits;
+}
+
 void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums,
                   std::optional<Scales> scales) {
   MatrixOperands operands = {instruction, a, b, sums, scales};

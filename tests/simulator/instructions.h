@@ -17,6 +17,9 @@ uint32_t round_to(Format format, double value);
 
 uint32_t shuffle(uint32_t bits, int lane);
 
+// Each lane's condition, in the bit of its number.
+uint64_t ballot(bool condition);
+
 struct MatrixInstruction {
   Family family;
   int k;

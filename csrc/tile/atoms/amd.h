@@ -14,6 +14,14 @@ using SumOf = std::conditional_t<kMath == Math::kInt8, int, float>;
 // Left alone, the scheduler bunches up the reads from LDS and then runs out of registers.
 CK_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
+CK_DEVICE bool all_lanes(bool condition) { return __builtin_amdgcn_ballot_w64(!condition) == 0; }
+
+// An instruction of CDNA takes one constant at most, so a second would split v_and_or_b32 in two.
+CK_DEVICE uint32_t in_vector_register(uint32_t constant) {
+  asm("" : "+v"(constant));
+  return constant;
+}
+
 // The same bits, as the vector that a builtin takes.
 template <typename T, int kCount>
 CK_DEVICE auto as_vector(const Words<kCount>& words) {

@@ -8,6 +8,7 @@
 //     kOperandRows  the weight rows of a lane, from operand_row() on; it has one operand_token()
 //     kRun          the consecutive rows of a lane's results, from result_row() on
 //     kResultTokens their consecutive tokens, from result_token() on
+//     kBankChunks   the 16-byte chunks that span all banks of shared memory
 //     swizzle()     the place of a 16-byte chunk in shared memory that avoids bank conflicts
 //   Atom<Math>    kWords of each row go into one multiply(), which adds to `Sum`s
 //   MicroscaledAtom<Math>  where the GPU has it: multiplies 128 elements under four E8M0 scales
@@ -37,16 +38,14 @@ struct MicroscaledAtom;
 // A lane's results of one instruction tile, indexed by row * Lanes::kResultTokens + token.
 inline constexpr int kResults = Lanes::kRun * Lanes::kResultTokens;
 
-// Sets `sums` to the products of runs that are a whole number of instructions long. The tiles take
+// Adds to `sums` the products of runs that are a whole number of instructions long. The tiles take
 // turns, so that no instruction waits for the one before it.
 template <Math kMath, int kTiles, int kCount>
-CK_DEVICE void multiply_runs(const Words<kCount> (&weights)[kTiles][Lanes::kOperandRows],
-                             const Words<kCount>& tokens,
-                             typename Atom<kMath>::Sum (&sums)[kTiles][kResults]) {
+CK_DEVICE void accumulate_runs(const Words<kCount> (&weights)[kTiles][Lanes::kOperandRows],
+                               const Words<kCount>& tokens,
+                               typename Atom<kMath>::Sum (&sums)[kTiles][kResults]) {
   constexpr int kWords = Atom<kMath>::kWords;
   static_assert(kCount % kWords == 0);
-#pragma unroll
-  for (int i = 0; i < kTiles * kResults; ++i) sums[i / kResults][i % kResults] = 0;
 #pragma unroll
   for (int i = 0; i < kCount / kWords; ++i) {
 #pragma unroll
@@ -59,6 +58,16 @@ CK_DEVICE void multiply_runs(const Words<kCount> (&weights)[kTiles][Lanes::kOper
       Atom<kMath>::multiply(rows, tokens.template part<kWords>(i), sums[tile]);
     }
   }
+}
+
+// The same, starting from zero.
+template <Math kMath, int kTiles, int kCount>
+CK_DEVICE void multiply_runs(const Words<kCount> (&weights)[kTiles][Lanes::kOperandRows],
+                             const Words<kCount>& tokens,
+                             typename Atom<kMath>::Sum (&sums)[kTiles][kResults]) {
+#pragma unroll
+  for (int i = 0; i < kTiles * kResults; ++i) sums[i / kResults][i % kResults] = 0;
+  accumulate_runs<kMath>(weights, tokens, sums);
 }
 
 }  // namespace torch_ck::tile

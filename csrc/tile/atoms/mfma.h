@@ -19,6 +19,7 @@ struct Lanes {
   static constexpr int kOperandRows = 1;
   static constexpr int kRun = 4;
   static constexpr int kResultTokens = 1;
+  static constexpr int kBankChunks = kArchitecture == Architecture::kGfx950 ? 16 : 8;
 
   static CK_DEVICE int group() { return lane_id() / 16; }
   static CK_DEVICE int operand_row() { return lane_id() % 16; }
@@ -28,7 +29,6 @@ struct Lanes {
 
   template <int kRowChunks>
   static CK_DEVICE int swizzle(int token, int chunk) {
-    constexpr int kBankChunks = kArchitecture == Architecture::kGfx950 ? 16 : 8;
     return swizzle_by_token<kRowChunks, kBankChunks>(token, chunk);
   }
 };

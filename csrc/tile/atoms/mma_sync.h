@@ -20,6 +20,8 @@ inline constexpr Architecture kArchitecture = Architecture::kSm80;
 
 CK_DEVICE void keep_order() {}
 
+CK_DEVICE bool all_lanes(bool condition) { return vote_all(condition); }
+
 // The instruction gives a lane rows r and r + 8. Feeding it rows 2r and 2r + 1 in their place
 // leaves the lane with adjacent columns of the output.
 struct Lanes {
@@ -28,6 +30,7 @@ struct Lanes {
   static constexpr int kOperandRows = 2;
   static constexpr int kRun = 2;
   static constexpr int kResultTokens = 2;
+  static constexpr int kBankChunks = 8;
 
   static CK_DEVICE int group() { return lane_id() % 4; }
   static CK_DEVICE int operand_row() { return lane_id() / 4 * 2; }
@@ -38,7 +41,7 @@ struct Lanes {
   // The eight lanes served together read four chunks each of two tokens.
   template <int kRowChunks>
   static CK_DEVICE int swizzle(int token, int chunk) {
-    return kRowChunks < 8 ? chunk : chunk ^ (token % 2 * 4);
+    return kRowChunks < kBankChunks ? chunk : chunk ^ (token % 2 * 4);
   }
 };
 

@@ -20,6 +20,7 @@ struct Lanes {
   static constexpr int kOperandRows = 1;
   static constexpr int kRun = 8;
   static constexpr int kResultTokens = 1;
+  static constexpr int kBankChunks = kArchitecture == Architecture::kGfx1250 ? 16 : 8;
 
   static CK_DEVICE int group() { return lane_id() / 16 % kGroups; }
 
@@ -36,7 +37,6 @@ struct Lanes {
 
   template <int kRowChunks>
   static CK_DEVICE int swizzle(int token, int chunk) {
-    constexpr int kBankChunks = kArchitecture == Architecture::kGfx1250 ? 16 : 8;
     return swizzle_by_token<kRowChunks, kBankChunks>(token, chunk);
   }
 };

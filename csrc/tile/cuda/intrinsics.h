@@ -10,7 +10,13 @@ namespace torch_ck::tile {
 
 inline constexpr int kWaveSize = 32;
 
-CK_DEVICE int thread_id() { return static_cast<int>(threadIdx.x); }
+// Unless told, nvcc allows for a negative number in every division.
+CK_DEVICE int thread_id() {
+  const auto thread = static_cast<int>(threadIdx.x);
+  __builtin_assume(thread >= 0);
+  return thread;
+}
+
 CK_DEVICE int block_id_x() { return static_cast<int>(blockIdx.x); }
 CK_DEVICE int block_id_y() { return static_cast<int>(blockIdx.y); }
 CK_DEVICE int block_id_z() { return static_cast<int>(blockIdx.z); }

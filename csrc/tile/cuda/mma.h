@@ -23,4 +23,7 @@ CK_MMA_SYNC(mma_m16n8k32_s8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 
 #undef CK_MMA_SYNC
 
+// Every lane of a warp must reach the same mma.sync, so a branch around one needs a vote.
+CK_DEVICE bool vote_all(bool condition) { return __all_sync(~0U, condition) != 0; }
+
 }  // namespace torch_ck::tile

@@ -19,6 +19,22 @@ CK_DEVICE uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
   return result;
 }
 
+// The bits of `ones` where `mask` is set, and of `zeros` elsewhere.
+CK_DEVICE uint32_t lop3_select(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
+  return result;
+}
+
+// Costs nothing where the result goes into packed arithmetic, which can read a half twice.
+CK_DEVICE uint32_t mov_half_twice(uint32_t pair, int half) {
+  uint16_t halves[2] = {};
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  uint32_t result = 0;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(result) : "h"(halves[half]));
+  return result;
+}
+
 CK_DEVICE uint32_t fma_f16x2(uint32_t x, uint32_t y, uint32_t addend) {
   uint32_t result = 0;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(y), "r"(addend));

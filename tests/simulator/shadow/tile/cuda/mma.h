@@ -18,4 +18,6 @@ inline constexpr auto mma_m16n8k32_e4m3 = kMmaSync<32, Format::kE4M3>;
 inline constexpr auto mma_m16n8k32_e5m2 = kMmaSync<32, Format::kE5M2>;
 inline constexpr auto mma_m16n8k32_s8 = kMmaSync<32, Format::kInt8>;
 
+inline bool vote_all(bool condition) { return simulator::ballot(!condition) == 0; }
+
 }  // namespace torch_ck::tile

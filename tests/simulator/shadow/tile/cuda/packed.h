@@ -24,6 +24,14 @@ inline uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
   return (value & mask) | bits;
 }
 
+inline uint32_t mov_half_twice(uint32_t pair, int half) {
+  return (pair >> 16 * half & 0xFFFF) * 0x10001;
+}
+
+inline uint32_t lop3_select(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  return (ones & mask) | (zeros & ~mask);
+}
+
 template <Format kFormat>
 inline constexpr auto kRoundPair = [](double low, double high) {
   return simulator::round_to(kFormat, high) << 16 | simulator::round_to(kFormat, low);

@@ -4,10 +4,18 @@
 #include <cstdint>
 
 #include "simulator/machine.h"
+#include "tile/words.h"
 
 namespace torch_ck::tile {
 
 inline const uint8_t* pinned(const uint8_t* address) { return address; }
+
+inline uint32_t pinned(uint32_t value) { return value; }
+
+template <int kCount>
+Words<kCount> load_streaming(const uint8_t* address) {
+  return load_vector<kCount>(address);
+}
 
 inline void prefetch_l2(const void* address, uint32_t bytes) {
   if ((reinterpret_cast<uintptr_t>(address) | bytes) % 16 != 0) {
