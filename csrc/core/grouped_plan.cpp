@@ -71,6 +71,12 @@ bool takes(Recipe recipe, const GemmProblem& problem, const DeviceInfo& device) 
   return can_run({recipe, Tile::kMedium}, problem, device.architecture);
 }
 
+Recipe own_recipe(const GemmProblem& problem, const DeviceInfo& device) {
+  int recipe = 0;
+  while (!takes(static_cast<Recipe>(recipe), problem, device)) ++recipe;
+  return static_cast<Recipe>(recipe);
+}
+
 // The problems of each recipe. Where one problem's scales happen to suit a narrower recipe than the
 // others', as when K is a single group, it goes with the others.
 std::map<Recipe, Indices> by_recipe(std::span<const GemmProblem> problems,
@@ -78,9 +84,7 @@ std::map<Recipe, Indices> by_recipe(std::span<const GemmProblem> problems,
   std::vector<Recipe> own;
   Recipe widest{};
   for (const GemmProblem& problem : problems) {
-    int recipe = 0;
-    while (!takes(static_cast<Recipe>(recipe), problem, device)) ++recipe;
-    own.push_back(static_cast<Recipe>(recipe));
+    own.push_back(own_recipe(problem, device));
     if (own.back() != Recipe::kGeneral) widest = std::max(widest, own.back());
   }
   std::map<Recipe, Indices> groups;
@@ -102,14 +106,16 @@ TileKernel common_kernel(std::span<const GemmProblem> problems, Indices group,
     return static_cast<double>(greater(problem.m, kFreeTokens)) * greater(problem.k, 1);
   };
   const auto cost = [&](size_t i) { return column_cost(problems[i]) * problems[i].n; };
-  GemmProblem dense = problems[group.front()];
+  const GemmProblem& first = problems[group.front()];
   const double total = std::transform_reduce(group.begin(), group.end(), 0.0, std::plus(), cost);
   std::ranges::sort(group, {}, [&](size_t i) { return std::pair(problems[i].m, i); });
   auto median = group.begin();
   for (double so_far = cost(*median); so_far < total / 2;) so_far += cost(*++median);
 
+  GemmProblem dense = first;
   dense.m = problems[*median].m;
   dense.k = problems[*median].k;
+  if (own_recipe(dense, device) != own_recipe(first, device)) dense.k = first.k;
   dense.n = static_cast<int>(std::clamp(total / column_cost(dense), 1.0, kLargestSize));
   dense.split_k = 0;
   return plan_tiles(dense, device).kernel;
@@ -203,9 +209,7 @@ ListPlan plan_list(std::span<const GemmProblem> problems, const DeviceInfo& devi
     }
   } else {
     for (const auto& [recipe, group] : by_recipe(problems, device)) {
-      const TileKernel kernel =
-          recipe == Recipe::kGeneral ? TileKernel{} : common_kernel(problems, group, device);
-      add_members(problems, group, device, kernel, members);
+      add_members(problems, group, device, common_kernel(problems, group, device), members);
     }
   }
   return pack(problems, std::move(members), device);

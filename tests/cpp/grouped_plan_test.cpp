@@ -133,6 +133,22 @@ TEST(ListPlan, ARaggedProblemLeavesTheOthersTheirKernel) {
   EXPECT_EQ(plans.at(2).kernel, plans.at(0).kernel);
 }
 
+TEST(ListPlan, TheKernelTakesEvenTheLongestK) {
+  const DeviceInfo device{Architecture::kSm90, 132};
+  std::vector<GemmProblem> problems = {block_scaled(4, 65536, 4096), block_scaled(8, 16, 1 << 17)};
+  for (GemmProblem& problem : problems) {
+    problem.a.format = Format::kBFloat16;
+    problem.b.format = Format::kFp4;
+    problem.a_scale = {};
+    problem.b_scale.format = Format::kE8M0;
+    problem.b_scale.k_shift = 5;
+  }
+  ASSERT_FALSE(can_run(plan_tiles(problems[0], device).kernel, problems[1], device.architecture));
+  for (const auto& [i, plan] : plans_of(plan_list(problems, device))) {
+    EXPECT_TRUE(can_run(plan.kernel, problems[i], device.architecture));
+  }
+}
+
 TEST(ListPlan, TheCostliestProblemsChooseTheTile) {
   std::vector<GemmProblem> problems(100, block_scaled(2, 4096, 4096));
   problems.push_back(block_scaled(200, 4096, 4096));
