@@ -61,11 +61,16 @@ void mhc_mix_kernel(const MhcPreProblem problem, const TokenWork work,
   }
 }
 
-// Along z, blocks share out the streams of the result, `block_results` to each.
+struct PostSchedule {
+  int block_results;  // along z, blocks share out the streams of the result
+  bool releases_early;
+};
+
 template <Math kMath, int kStreams>
 CK_KERNEL(kPostThreads, kStreams == kUsualStreams ? 7 : 4)
-void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work, const int block_results) {
-  release_next_kernel();
+void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work,
+                     const PostSchedule schedule) {
+  if (schedule.releases_early) release_next_kernel();
   const Residual& residual = problem.residual;
   const FoldedBlock block(work.fold);
   const uint32_t token = block.item;
@@ -73,8 +78,8 @@ void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work, const i
   const Columns columns(block.index * kPostThreads + thread_id(), residual.width, work.aligned);
   const int streams = residual.streams;
   const int64_t first_row = int64_t{token} * streams;
-  const int first_result = block_id_z() * block_results;
-  const int end_result = lesser(first_result + block_results, streams);
+  const int first_result = block_id_z() * schedule.block_results;
+  const int end_result = lesser(first_result + schedule.block_results, streams);
   const int64_t row_bytes = int64_t{residual.width} * kElementBytes;
   uint8_t* out = problem.out + (first_row + first_result) * row_bytes;
   const float* post = problem.post + first_row;
@@ -89,6 +94,7 @@ void mhc_post_kernel(const MhcPostProblem problem, const TokenWork work, const i
     if (i < streams) columns.prefetch_wave(addresses[1 + i]);
   }
   wait_for_prior_kernel();
+  if (!schedule.releases_early) release_next_kernel();
 
   // The lanes of a wave hold the weights between them.
   const float own_post = post[lesser(lane_id(), streams - 1)];
@@ -166,9 +172,13 @@ void launch_post(const MhcPostProblem& problem, const DeviceInfo& device, void* 
   Launch shape = shape_of(work.fold, kPostThreads, stream);
   // While processors are idle, reading everything twice costs less than a longer block.
   shape.grid.z = shape.grid.x <= device.processors ? 2 : 1;
+  // Only the shortest kernels end before their successor could start. Behind longer ones, a queue
+  // of waiting kernels slows all of them down.
+  const PostSchedule schedule{.block_results = ceil_div(residual.streams, shape.grid.z),
+                              .releases_early = shape.grid.x <= device.processors / 8};
   launch(residual.streams <= kUsualStreams ? mhc_post_kernel<kMath, kUsualStreams>
                                            : mhc_post_kernel<kMath, kMostStreams>,
-         shape, problem, work, ceil_div(residual.streams, shape.grid.z));
+         shape, problem, work, schedule);
 }
 
 }  // namespace
