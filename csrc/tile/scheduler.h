@@ -168,7 +168,8 @@ class Scheduler {
       const uint32_t tasks_to_a_tile = row_tiles * schedule.job.panel.slices;
       const ExpertTokens tokens = share_expert(schedule, index / tasks_to_a_tile);
       if (tokens.expert == schedule.experts.count) {
-        if (schedule.job.panel.slices == 1) store_zeros(schedule, tokens.begin);
+        if (schedule.job.panel.slices == 1)
+          store_zeros(schedule, tokens.begin + index % schedule.blocks);
         return false;
       }
       task = {.expert = tokens.expert, .first_token = tokens.begin, .token_end = tokens.end};
@@ -222,14 +223,13 @@ class Scheduler {
             uniform(found.tiles_before)};
   }
 
-  // The blocks take turns at the rows that no expert has.
+  // The blocks take turns at the rows that no expert has. `first_token` is this one's first.
   static CK_DEVICE void store_zeros(const Schedule& schedule, uint32_t first_token) {
     const Panel& panel = schedule.job.panel;
     const Output& out = schedule.job.problem.out;
     const int halves = out.format == Format::kFloat32 ? 2 : 1;
 #pragma unroll 1
-    for (uint32_t token = first_token + block_id_x(); token < panel.token_end;
-         token += schedule.blocks) {
+    for (uint32_t token = first_token; token < panel.token_end; token += schedule.blocks) {
       uint16_t* const row =
           static_cast<uint16_t*>(out.data) + (token * out.row_stride + panel.first_column) * halves;
 #pragma unroll 1
