@@ -73,13 +73,18 @@ class GroupValueStage {
         return;
       }
     }
-    const int shift = bytes_ == 1 ? 23 : 32 - 8 * bytes_;
-    const uint32_t least = bytes_ == 1 ? 1U << 22 : 0;  // E8M0's code 0 is subnormal in fp32
-    store(buffer, [&](uint32_t code) {
-      const auto value = bit_cast<float>(greater(code << shift, least));
-      // E8M0's code 255 has become infinity, which this turns into NaN.
-      return format_ == Format::kFloat16 ? float16_value(code) : value * 0 + value;
-    });
+    if (format_ == Format::kFloat16) {
+      store(buffer, [](uint32_t code) { return float16_value(code); });
+    } else if (bytes_ == 1) {
+      store(buffer, [](uint32_t code) {
+        // E8M0's code 0 is subnormal in fp32. Its 255 becomes infinity, and from that NaN.
+        const auto value = bit_cast<float>(greater(code << 23, 1U << 22));
+        return value * 0 + value;
+      });
+    } else {
+      const int shift = 32 - 8 * bytes_;
+      store(buffer, [shift](uint32_t code) { return bit_cast<float>(code << shift); });
+    }
   }
 
   CK_DEVICE void commit(Bytes& buffer) const {
