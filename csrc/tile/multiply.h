@@ -102,10 +102,11 @@ class Multiplier {
  private:
   static CK_DEVICE int step_of(int wave_step) { return C::wave_k() * C::kSteps + wave_step; }
 
-  // Slices end on whole K blocks, and a stage may be longer than one.
+  // Slices end on whole K blocks, and a stage may be longer than one. The branch also keeps the
+  // compiler from spilling with groups of 32. With longer ones it costs more than it saves.
   static CK_DEVICE bool is_past(int wave_step, uint32_t left) {
     const uint32_t k = wave_step * C::kStep;
-    return k > 0 && k % kBlockK == 0 && k >= left;
+    return C::kGroup < kBlockK && k > 0 && k % kBlockK == 0 && k >= left;
   }
 
   static CK_DEVICE int operand_row(int tile, int i) {

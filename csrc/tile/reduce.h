@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "tile/epilogue.h"
 #include "tile/launch_shape.h"
 #include "tile/work.h"
 
@@ -48,6 +49,15 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
   const uint32_t column = panel.first_column + place.column;
   if (token >= panel.token_end || column >= panel.column_end) return;
 
+  // Columns past the last hold whatever the workspace did.
+  float biases[kReduceColumns] = {};
+  if (bias.present()) {
+#pragma unroll
+    for (int i = 0; i < kReduceColumns; ++i) {
+      biases[i] = bias.at(static_cast<int>(lesser(column + i, panel.column_end - 1)), 0, 0);
+    }
+  }
+
   const float* partials = panel.partials + place.token * panel.partial_row_stride + place.column;
   float sums[kReduceColumns] = {};
   for (int first = 0; first < panel.slices; first += kBatch) {
@@ -64,10 +74,13 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
     }
   }
 
-  // Columns past the last hold whatever the workspace did.
 #pragma unroll
-  for (int i = 0; i < kReduceColumns; ++i) {
-    sums[i] += bias.at(static_cast<int>(lesser(column + i, panel.column_end - 1)), 0, 0);
+  for (int i = 0; i < kReduceColumns; ++i) sums[i] += biases[i];
+  const int bytes = size_of(out.format);
+  void* const address = static_cast<uint8_t*>(out.data) + (token * out.row_stride + column) * bytes;
+  if (column + kReduceColumns <= panel.column_end && is_aligned(address, kReduceColumns * bytes)) {
+    store_vectors(address, out.format, sums);
+    return;
   }
 #pragma unroll
   for (int i = 0; i < kReduceColumns; ++i) {
