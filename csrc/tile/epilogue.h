@@ -136,7 +136,21 @@ struct WaveSums {
     const bool vectors_fit = order.column(row + row_of(kLaneRows - 1)) < work.column_end &&
                              is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
     if (vectors_fit && permutation.log2_repeats < kRowTiles) {
-      store_wide(work, order.column(row), !permutation.is_identity());
+      // One choice for all stores. A decode tile would spend longer on branches than on storing.
+      const auto store_as = [&](Format format) {
+        if (kRowTiles == 2 && !permutation.is_identity()) {
+          store_wide(work, format, order.column(row), true);
+        } else {
+          store_wide(work, format, order.column(row), false);
+        }
+      };
+      if (work.out.format == Format::kFloat32) {
+        store_as(Format::kFloat32);
+      } else if (work.out.format == Format::kBFloat16) {
+        store_as(Format::kBFloat16);
+      } else {
+        store_as(Format::kFloat16);
+      }
     } else {
       store_each(work, order, row);
     }
@@ -169,10 +183,11 @@ struct WaveSums {
 
   // Each row tile gives a lane one run of columns. With two repeats of permuteN, two tiles
   // interleave into one run of twice the length.
-  CK_DEVICE void store_wide(const Work& work, uint32_t column, bool interleaved) const {
+  CK_DEVICE void store_wide(const Work& work, Format format, uint32_t column,
+                            bool interleaved) const {
     static_assert(kRowTiles <= 2);
     const Output& out = work.out;
-    const int bytes = size_of(out.format);
+    const int bytes = size_of(format);
     const uint32_t first_token = work.first_token + token_of(0);
     uint8_t* const first = static_cast<uint8_t*>(out.data) +
                            (work.out_origin + first_token * out.row_stride + column) * bytes;
@@ -187,7 +202,7 @@ struct WaveSums {
 #pragma unroll
         for (int i = 0; i < kLaneRows; ++i)
           run[i] = values[i % kRowTiles * Lanes::kRun + i / kRowTiles];
-        store_vectors(address, out.format, run);
+        store_vectors(address, format, run);
         continue;
       }
 #pragma unroll
@@ -195,7 +210,7 @@ struct WaveSums {
         float run[Lanes::kRun];
 #pragma unroll
         for (int i = 0; i < Lanes::kRun; ++i) run[i] = values[tile * Lanes::kRun + i];
-        store_vectors(address + tile * kTileRows * bytes, out.format, run);
+        store_vectors(address + tile * kTileRows * bytes, format, run);
       }
     }
   }
