@@ -40,7 +40,9 @@ struct Scheme {
 constexpr auto kSchemes = std::to_array<Scheme>({
     {"int4", kBFloat16, kInt4, kBFloat16, 0, 7},
     {"int4-f16", kFloat16, kInt4, kFloat16, 0, 7, true},
-    {"int4-g32", kBFloat16, kInt4, kFloat32, 0, 5, true},
+    {"int4-g32", kBFloat16, kInt4, kBFloat16, 0, 5},
+    {"int4-g64", kBFloat16, kInt4, kBFloat16, 0, 6},
+    {"int4-g32-zeros", kBFloat16, kInt4, kFloat32, 0, 5, true},
     {"int4-huge-f16", kFloat16, kInt4, kFloat32, 0, 6, true, 20},
     {"mxfp4", kBFloat16, kFp4, kE8M0, 0, 5},
     {"mxfp4-f16", kFloat16, kFp4, kE8M0, 0, 5},
@@ -260,7 +262,7 @@ int sweep(bool timed, float slack) {
       const int errors = bench.errors(plan);
       failures += errors != 0 ? 1 : 0;
       std::printf("%s,%s,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", name.c_str(), layout.c_str(), m,
-                  n, k, kTileTokens[plan.tile], plan.slices, plan.blocks, plan.prefetch_steps,
+                  n, k, plan.tokens(), plan.slices, plan.blocks, plan.prefetch_steps,
                   plan.lead_steps, plan.microseconds, timed ? bench.microseconds(plan) : 0.0F,
                   errors);
       std::fflush(stdout);

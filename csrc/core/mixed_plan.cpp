@@ -65,18 +65,41 @@ bool is_supported(const GemmProblem& p) {
          has_32_bit_indices(p.bias, p.n);
 }
 
+// The time of one call among many in a row. The constants here and in kFamilies are fitted to
+// benchmarks/mixed_plans.cu on an H100 SXM, with most weight on choosing the fastest plan.
 float predict_microseconds(const GemmProblem& p, const Device& device, const Plan& plan,
                            int64_t tiles) {
   const Family& family = kFamilies[plan.family];
-  const double tokens = kTileTokens[plan.tile];
-  const double room = device.clusters[plan.slices] * plan.slices;
-  const double sharing = std::ceil(plan.blocks / room);
-  const double waves = std::ceil(static_cast<double>(tiles) * plan.slices / plan.blocks);
-  const double steps = ceil_div(ceil_div(p.k, family.step_depth()), plan.slices);
-  const double step = sharing > 1 ? sharing * (0.36 + 0.003 * tokens) : 0.5 + 0.003 * tokens;
-  const double math = waves * steps * step;
-  const double memory = static_cast<double>(p.n) * p.k * family.weight_bits / 8 / 3e6;
-  return static_cast<float>(2 + std::hypot(math, memory) + (plan.slices > 1 ? tokens * 0.02 : 0));
+  const double blocks = plan.blocks;
+  const double slices = plan.slices;
+  const double height = plan.tokens() / 128.0;
+  const double busy = std::min(blocks / device.clusters[1], 1.0);
+  const double waves = std::ceil(static_cast<double>(tiles) * slices / blocks);
+  const double steps = ceil_div(ceil_div(p.k, step_depth(p.a.format)), plan.slices);
+
+  // Blocks on one SM fill some of each other's waits. Large clusters of small blocks often share
+  // an SM even where they need not. The clock sinks as more SMs are busy.
+  const double room = device.clusters[plan.slices] * slices;
+  const double sharing = std::ceil(blocks / room);
+  const bool may_share = blocks_per_sm(plan.tokens()) == 2 && slices > 2 && 2 * blocks > room;
+  const double crowding = sharing > 1 ? 0.76 * sharing : may_share ? 1.19 : 1;
+  const double step = std::hypot(family.step_microseconds, family.token_microseconds * height) *
+                      crowding * (1 + 0.30 * busy);
+  const double math = waves * (steps * step + 1.36 * height);
+
+  // Memory reaches its speed only with enough blocks that read different weights.
+  const double bytes = static_cast<double>(p.n) * p.k * family.weight_bits / 8;
+  const double memory = bytes / 3.09e6 * (1 + 16.43 * ceil_div(p.m, plan.tokens()) / blocks);
+
+  // Without room beside this kernel, the next one starts late.
+  const double start = 0.80 + (sharing > 1 ? 1.41 : 0);
+  const double exchange = 3.92 * height * (1 - 1 / slices);
+
+  // Neither hides the other fully.
+  constexpr double kOverlap = 4.92;
+  const double main_loop =
+      std::pow(std::pow(math, kOverlap) + std::pow(memory, kOverlap), 1 / kOverlap);
+  return static_cast<float>(start + main_loop + exchange);
 }
 
 // Enough weights to keep memory busy from one kernel's last load to the next one's first.
@@ -88,13 +111,13 @@ void for_each_plan(const GemmProblem& p, const Device& device, Visit visit) {
   const auto* const family = std::ranges::find_if(kFamilies, [&](const Family& candidate) {
     return candidate.tokens == p.a.format && candidate.weight_bits == bits_of(p.b.format);
   });
-  if (family == kFamilies.end() || !is_supported(p)) return;
+  if (family == kFamilies.end() || p.m < family->least_tokens() || !is_supported(p)) return;
   const int64_t sms = device.clusters[1];
-  const int depth = family->step_depth();
+  const int depth = step_depth(p.a.format);
   const int steps = ceil_div(p.k, depth);
   const int64_t channel_tiles = ceil_div(p.n, kChannels);
-  for (int index = 0; index < static_cast<int>(kTileTokens.size()); ++index) {
-    const int tokens = kTileTokens[index];
+  for (int index = 0; index < kFamilyTiles; ++index) {
+    const int tokens = family->tile_tokens()[index];
     const int64_t token_tiles = ceil_div(p.m, tokens);
     const int64_t tiles = token_tiles * channel_tiles;
     if (std::max(tiles, token_tiles * 2) * kMaxClusterSize > kLargestExtent) continue;
@@ -135,8 +158,6 @@ std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& devi
 }
 
 std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device) {
-  // The tile engine measures faster here.
-  if (bits_of(problem.b.format) == 4 && problem.m <= kTileTokens[0]) return std::nullopt;
   std::optional<Plan> best;
   for_each_plan(problem, device, [&](const Plan& plan) {
     if (!best || plan.microseconds < best->microseconds) best = plan;

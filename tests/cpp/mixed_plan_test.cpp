@@ -52,11 +52,11 @@ void expect_launchable(const GemmProblem& problem) {
   ASSERT_FALSE(plans.empty());
   for (const Plan& plan : plans) {
     const Family& family = kFamilies[plan.family];
-    const int tiles = ceil_div(problem.m, kTileTokens[plan.tile]) * ceil_div(problem.n, kChannels);
+    const int tiles = ceil_div(problem.m, plan.tokens()) * ceil_div(problem.n, kChannels);
     EXPECT_EQ(family.tokens, problem.a.format);
     EXPECT_EQ(family.weight_bits, bits_of(problem.b.format));
     EXPECT_GE(plan.slices, 1);
-    EXPECT_LE(plan.slices, lesser(kMaxClusterSize, ceil_div(problem.k, family.step_depth())));
+    EXPECT_LE(plan.slices, lesser(kMaxClusterSize, ceil_div(problem.k, step_depth(family.tokens))));
     EXPECT_TRUE(problem.split_k == 0 || plan.slices == problem.split_k);
     EXPECT_TRUE(plan.slices > 1 ? plan.blocks == tiles * plan.slices
                                 : plan.blocks >= 1 && plan.blocks <= tiles);
@@ -86,11 +86,10 @@ TEST(MixedPlan, TakesTheCallersSplit) {
 // tests/ops/test_gpu_mixed_kernels.py counts on this to reach every kernel.
 TEST(MixedPlan, OneWaveOfChannelsTakesTheTileThatHoldsTheTokens) {
   for (const Scheme& scheme : kSchemes) {
-    for (const int tokens : kTileTokens) {
-      if (tokens == kTileTokens[0] && bits_of(scheme.weights) == 4) continue;
+    for (const int tokens : Family{scheme.tokens, bits_of(scheme.weights)}.tile_tokens()) {
       const auto plan =
           mixed::best_plan(problem_of(scheme, tokens - 3, 132 * kChannels - 16, 1216), kH100);
-      EXPECT_EQ(kTileTokens[plan.value().tile], tokens);
+      EXPECT_EQ(plan.value().tokens(), tokens);
     }
   }
 }
@@ -128,6 +127,7 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
   EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.k_shift = 8; }));
   EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.b_zero = p.b_scale; }));
   EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.a_scale.k_shift = 6; }));
+  EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { p.m = 16; }));
   EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { ++p.b_scale.row_stride; }));
   EXPECT_FALSE(is_taken(kFp8Rows, [](P& p) { p.k -= 8; }));
   EXPECT_FALSE(is_taken(kInt8Both, [](P& p) { p.b_scale.k_shift = 7; }));

@@ -35,7 +35,7 @@ GROUPED = [name for name, case in SCHEMES.items() if case.b_block not in (ROW, T
 LAYOUTS = ["plain", "preshuffled"]
 
 # With 132 tiles of channels or just under, each of these is best served by one tile of its height.
-TILE_ROWS = [16, 32, 64, 128, 256]
+TILE_ROWS = [16, 32, 64, 128, 192, 256]
 WIDE = 132 * 128 - 16
 
 
@@ -80,8 +80,8 @@ def test_edges_splits_and_outputs(cuda, scheme):
 )
 def test_every_split_and_depth(cuda, scheme):
     base = SCHEMES[scheme].but(n=400, k=128 * 19, layout="preshuffled", bias="fp32")
-    check_all(every(base, m=[7, 60, 250], split_k=range(1, 9)), cuda)
-    check_all(every(base.but(split_k=1), m=[7, 250], k=range(64, 1600, 192)), cuda)
+    check_all(every(base, m=[20, 60, 250], split_k=range(1, 9)), cuda)
+    check_all(every(base.but(split_k=1), m=[20, 250], k=range(64, 1600, 192)), cuda)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -99,7 +99,7 @@ def test_scales_of_every_size(cuda, scheme):
     if case.b_scale != "fp16":
         exponents = torch.cat([torch.arange(-110, -40, 3), torch.arange(-40, 20)])
         exponents = torch.cat([exponents, torch.arange(20, 116, 2)]).to(cuda)
-    for m in (16, 256):
+    for m in (32, 256):
         problem = case.but(m=m).build(cuda)
         rows = torch.arange(len(problem.b_scale), device=cuda) * case.b_block[0]
         rescale(problem, 2.0 ** exponents[rows // 128, None].float())

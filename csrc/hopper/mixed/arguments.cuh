@@ -28,7 +28,7 @@ struct Shape {
   static constexpr int kWeightBits = weight_bits;
   static constexpr int kTokens = tokens;
   static constexpr int kBlocksPerSm = blocks_per_sm(tokens);
-  static constexpr int kStepDepth = Family{math, weight_bits}.step_depth();
+  static constexpr int kStepDepth = step_depth(math);
   static constexpr bool kHasGroups = math != Format::kInt8;
   static constexpr bool kHasTokenScales = bits_of(math) == 8;
   using Sum = std::conditional_t<math == Format::kInt8, int, float>;

@@ -43,6 +43,9 @@ class Consumer {
 
   [[nodiscard]] __device__ int stage() const { return at_.stage; }
   __device__ void wait_for_stage() const { mbarrier_wait(&pipeline_.full[at_.stage], at_.phase); }
+  [[nodiscard]] __device__ bool stage_is_full() const {
+    return ptx::mbarrier_test_wait_parity(&pipeline_.full[at_.stage], at_.phase);
+  }
   __device__ void advance() { at_.advance(); }
 
   // Every lane arrives, for its own reads of the weights.

@@ -14,6 +14,7 @@ inline constexpr int kStepSlabs = kStepBatches * kBatchSlabs;
 template <typename Shape, typename Sums, typename Prepare>
 __device__ void run_steps(Consumer<Shape>& consumer, Sums& sums, int steps, Prepare prepare) {
   constexpr int kStageSlabs = Shape::kStageBatches * kBatchSlabs;
+  bool known_full = false;
   fence_registers(sums);
 #pragma unroll 1
   do {
@@ -21,7 +22,7 @@ __device__ void run_steps(Consumer<Shape>& consumer, Sums& sums, int steps, Prep
     int stages[kStepBatches];
 #pragma unroll
     for (int slab = 0; slab < kStepSlabs; ++slab) {
-      if (slab % kStageSlabs == 0) consumer.wait_for_stage();
+      if (slab % kStageSlabs == 0 && (slab > 0 || !known_full)) consumer.wait_for_stage();
       stages[slab / kBatchSlabs] = consumer.stage();
       slabs[slab] = prepare(slab);
       if (slab % kStageSlabs == kStageSlabs - 1) consumer.advance();
@@ -35,6 +36,8 @@ __device__ void run_steps(Consumer<Shape>& consumer, Sums& sums, int steps, Prep
       wgmma<Shape::kMath>(sums, slabs[i / 2].fragments[i % 2], tokens.descriptor(i % kBatchWgmmas));
       if ((i + 1) % (2 * kStageSlabs) == 0) wgmma_commit_group();
     }
+    // Asking while the tensor cores are busy hides the answer's latency.
+    known_full = consumer.stage_is_full();
     if constexpr (Shape::kStepStages == 2) {
       wgmma_wait_group<1>();
       consumer.release(stages[0]);
@@ -65,17 +68,20 @@ __device__ SlabCodes<Shape::kWeightBits> read_slab(const Consumer<Shape>& consum
   return codes;
 }
 
-template <Format kWeights, Folding kFolding, typename Shape, typename Sums>
+// With `kShortGroups` a step has more than one entry in the page.
+template <Format kWeights, Folding kFolding, bool kShortGroups = false, typename Shape,
+          typename Sums>
 __device__ void run_widening(const Arguments& args, Consumer<Shape>& consumer, Sums& sums,
                              int steps, PageView page) {
   constexpr Format kMath = Shape::kMath;
   const uint32_t selector = pinned(lane_selector<kWeights>());
-  // INT4 may start a group at any slab, and the other formats only at a step.
-  const int within_group = kWeights == Format::kInt4 ? 3 >> args.log2_step_groups : 3;
-  int group = 0;
+  uint32_t slabs_done = 0;
   Entry entries[2] = {};
   run_steps(consumer, sums, steps, [&](int slab) {
-    if (kFolding != Folding::kNone && (slab & within_group) == 0) page.read(entries, group++);
+    if (kFolding != Folding::kNone && (kShortGroups || slab == 0)) {
+      page.read(entries, (slabs_done << (kShortGroups ? args.log2_step_groups : 0)) / kStepSlabs);
+    }
+    ++slabs_done;
     return widen_slab<kMath, kWeights, kFolding>(read_slab(consumer, slab), selector, [&](int row) {
       const Entry entry = entries[row];
       if constexpr (kWeights == Format::kFp4) {
@@ -87,6 +93,22 @@ __device__ void run_widening(const Arguments& args, Consumer<Shape>& consumer, S
       }
     });
   });
+}
+
+template <typename Shape, typename Sums>
+__device__ void run_int4(const Arguments& args, Consumer<Shape>& consumer, Sums& sums, int steps,
+                         PageView page) {
+  constexpr Format kInt4 = Format::kInt4;
+  const bool whole = args.folding == Folding::kWhole;
+  if (args.log2_step_groups == 0 && whole) {
+    run_widening<kInt4, Folding::kWhole>(args, consumer, sums, steps, page);
+  } else if (args.log2_step_groups == 0) {
+    run_widening<kInt4, Folding::kSplit>(args, consumer, sums, steps, page);
+  } else if (whole) {
+    run_widening<kInt4, Folding::kWhole, true>(args, consumer, sums, steps, page);
+  } else {
+    run_widening<kInt4, Folding::kSplit, true>(args, consumer, sums, steps, page);
+  }
 }
 
 // For scales outside the window. Each slab is multiplied unscaled, a few tokens at a time, and its
@@ -150,11 +172,11 @@ __device__ void multiply_widening(const Arguments& args, Consumer<Shape>& consum
     }
     with_weight_format<Shape>(args, [&](auto format) {
       constexpr Format kWeights = decltype(format)::value;
-      if (kWeights == Format::kFp4 ||
-          (kWeights == Format::kInt4 && args.folding == Folding::kWhole)) {
-        run_widening<kWeights, Folding::kWhole>(args, consumer, sums, page_steps, page);
+      if constexpr (kWeights == Format::kInt4) {
+        run_int4(args, consumer, sums, page_steps, page);
       } else {
-        run_widening<kWeights, Folding::kSplit>(args, consumer, sums, page_steps, page);
+        constexpr Folding kFolding = kWeights == Format::kFp4 ? Folding::kWhole : Folding::kSplit;
+        run_widening<kWeights, kFolding>(args, consumer, sums, page_steps, page);
       }
     });
   });

@@ -52,14 +52,20 @@ __device__ void store_vectors(const Arguments& args, Origin origin, uint32_t thr
 template <Format kFormat, int kCount>
 __device__ void store_boxes(const Arguments& args, Origin origin, uint32_t thread, uint8_t* boxes,
                             const float (&sums)[kCount]) {
+  constexpr int kBoxes = 2 * kCount / kBoxTokens;
   const int group = uniform(thread / kGroupThreads);
   const bool is_sender = thread % kGroupThreads == 0;
   const int row = thread % 4 * 2;
   const int byte = thread % kGroupThreads / 4 * 4;
 #pragma unroll
-  for (int box = 0; box < 2 * kCount / kBoxTokens; ++box) {
+  for (int box = 0; box < kBoxes; ++box) {
     uint8_t* const staged = boxes + (group * kGroupBoxes + box % kGroupBoxes) * kBoxBytes;
-    if (is_sender) ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kGroupBoxes - 1>{});
+    if (box == 0 && kBoxes % kGroupBoxes != 0) {
+      // The last tile's last box may have the same place.
+      if (is_sender) ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+    } else if (is_sender) {
+      ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kGroupBoxes - 1>{});
+    }
     bar_sync(1 + group, kGroupThreads);
 #pragma unroll
     for (int v = 0; v < kBoxTokens / 8; ++v) {

@@ -55,7 +55,7 @@ struct alignas(16) TokenPages {
   }
 
   __device__ void fill(const Arguments& args, Cursor<kPages> at, int first_token, int first_k) {
-    constexpr int kRoundTokens = lesser(kTokens, 128);
+    constexpr int kRoundTokens = kTokens > 128 ? kTokens / 2 : kTokens;
     const BlockValues& values = args.token_group_scale;
     const int batch = lane_index() % kPageGroups;
     const int k = min(first_k + batch * kBlockK, args.k - 1);

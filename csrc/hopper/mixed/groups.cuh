@@ -120,8 +120,7 @@ __device__ bool fold_mxfp4_groups(LaneEntries& entries, Window window) {
   return true;
 }
 
-// The largest of an entry's four scales is applied in fp32, and the others' ratios to it are
-// folded.
+// The largest of an entry's four scales applies in fp32, and the others' ratios to it are folded.
 __device__ inline bool fold_mxfp4_ratios(LaneEntries& entries) {
   bool fits = true;
 #pragma unroll
@@ -160,15 +159,12 @@ __device__ bool fold_groups(LaneEntries& entries, const Arguments& args) {
     }
     return true;
   }
-  // Equal weights under equal scales round the same way, and in bfloat16 that bias can pass the
-  // error bound. So even and odd weights are nudged apart, by too little to move an exact product.
-  constexpr float kNudge = kMath == Format::kBFloat16 ? 0x1p-10F : 0;
 #pragma unroll
   for (Entry& entry : entries) {
     const float value = __uint_as_float(entry.x) * gain;
     const Element<kMath> high = value;
     const float low = value - static_cast<float>(high);
-    entry = {pack_pair(kMath, low + value * kNudge, low - value * kNudge),
+    entry = {pack_pair(kMath, low + value * nudge(kMath), low - value * nudge(kMath)),
              prmt(entry.y, bit_cast<uint16_t>(high), 0x5410)};
   }
   return true;

@@ -78,19 +78,24 @@ __device__ void fence_registers(Value (&values)[kCount]) {
   ", %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
   ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61" \
   ", %62, %63, %64, %65, %66, %67, %68, %69"
-#define CK_SUM_NAMES_128                                                     \
-  CK_SUM_NAMES_64                                                            \
-  ", %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"             \
-  ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93"             \
-  ", %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105"       \
-  ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117" \
-  ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129" \
-  ", %130, %131, %132, %133"
+#define CK_SUM_NAMES_96                      \
+  CK_SUM_NAMES_64                            \
+  ", %70, %71, %72, %73, %74, %75, %76, %77" \
+  ", %78, %79, %80, %81, %82, %83, %84, %85" \
+  ", %86, %87, %88, %89, %90, %91, %92, %93" \
+  ", %94, %95, %96, %97, %98, %99, %100, %101"
+#define CK_SUM_NAMES_128                             \
+  CK_SUM_NAMES_96                                    \
+  ", %102, %103, %104, %105, %106, %107, %108, %109" \
+  ", %110, %111, %112, %113, %114, %115, %116, %117" \
+  ", %118, %119, %120, %121, %122, %123, %124, %125" \
+  ", %126, %127, %128, %129, %130, %131, %132, %133"
 #define CK_SUMS_4(as, i) as(d[i]), as(d[(i) + 1]), as(d[(i) + 2]), as(d[(i) + 3])
 #define CK_SUMS_8(as, i) CK_SUMS_4(as, i), CK_SUMS_4(as, (i) + 4)
 #define CK_SUMS_16(as, i) CK_SUMS_8(as, i), CK_SUMS_8(as, (i) + 8)
 #define CK_SUMS_32(as, i) CK_SUMS_16(as, i), CK_SUMS_16(as, (i) + 16)
 #define CK_SUMS_64(as, i) CK_SUMS_32(as, i), CK_SUMS_32(as, (i) + 32)
+#define CK_SUMS_96(as, i) CK_SUMS_64(as, i), CK_SUMS_32(as, (i) + 64)
 #define CK_SUMS_128(as, i) CK_SUMS_64(as, i), CK_SUMS_64(as, (i) + 64)
 
 #define CK_WGMMA_ASM(n, count, kind, as, options)                                                \
@@ -118,6 +123,7 @@ CK_WGMMA_FROM_REGISTERS(16, 8)
 CK_WGMMA_FROM_REGISTERS(32, 16)
 CK_WGMMA_FROM_REGISTERS(64, 32)
 CK_WGMMA_FROM_REGISTERS(128, 64)
+CK_WGMMA_FROM_REGISTERS(192, 96)
 CK_WGMMA_FROM_REGISTERS(256, 128)
 
 }  // namespace torch_ck::hopper::mixed

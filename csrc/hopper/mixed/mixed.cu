@@ -19,8 +19,9 @@ struct Kernel {
 
 template <size_t kIndex>
 Kernel kernel_at() {
-  constexpr Family kFamily = kFamilies[kIndex / kTileTokens.size()];
-  using Own = Shape<kFamily.tokens, kFamily.weight_bits, kTileTokens[kIndex % kTileTokens.size()]>;
+  constexpr Family kFamily = kFamilies[kIndex / kFamilyTiles];
+  using Own =
+      Shape<kFamily.tokens, kFamily.weight_bits, kFamily.tile_tokens()[kIndex % kFamilyTiles]>;
   return {mixed_kernel<Own>, sizeof(Pipeline<Own>), Own::kRowBytes};
 }
 
@@ -29,7 +30,7 @@ std::array<Kernel, sizeof...(kIndices)> kernels_at(std::index_sequence<kIndices.
   return {kernel_at<kIndices>()...};
 }
 
-const auto kKernels = kernels_at(std::make_index_sequence<kFamilies.size() * kTileTokens.size()>());
+const auto kKernels = kernels_at(std::make_index_sequence<kFamilies.size() * kFamilyTiles>());
 
 bool allow_shared_memory(int /*device*/) {
   for (const Kernel& kernel : kKernels) {
@@ -85,7 +86,7 @@ uint8_t log2_step_groups(const GemmProblem& problem) {
 }
 
 Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_bytes) {
-  const int tokens = kTileTokens[plan.tile];
+  const int tokens = plan.tokens();
   const int token_tiles = ceil_div(problem.m, tokens);
   const int channel_tiles = ceil_div(problem.n, kChannels);
   const Format math = problem.a.format;
@@ -123,7 +124,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
       .bias = problem.bias,
       .out = problem.out,
       .weights = weight_map(problem.b, problem.k, row_bytes)};
-  const int steps = ceil_div(problem.k, kFamilies[plan.family].step_depth());
+  const int steps = ceil_div(problem.k, step_depth(math));
   for (int slice = 0; slice < plan.slices; ++slice) {
     args.slice_starts[slice + 1] = k_slice(steps, plan.slices, slice).end;
   }
@@ -153,7 +154,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
 
 void quant_gemm(const GemmProblem& problem, const Plan& plan, int device, void* stream) {
   tile::per_device<allow_shared_memory>(device);
-  const Kernel& kernel = kKernels[plan.family * kTileTokens.size() + plan.tile];
+  const Kernel& kernel = kKernels[plan.family * kFamilyTiles + plan.tile];
   const Launch launch(plan.blocks, kThreads, kernel.shared_bytes, plan.slices, stream);
   check(cudaLaunchKernelEx(launch.config(), kernel.function,
                            arguments_for(problem, plan, kernel.row_bytes)),

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "core/format.h"
+#include "core/mixed_folding.h"
 #include "hopper/mixed/instructions.cuh"
 
 namespace torch_ck::hopper::mixed {
@@ -21,42 +22,8 @@ inline constexpr uint32_t kBothHalves = 0x00010001;
 template <Format kMath>
 using Pair = std::conditional_t<kMath == Format::kBFloat16, __nv_bfloat162, __half2>;
 
-CK_HOST_DEVICE constexpr int mantissa_bits(Format math) {
-  return math == Format::kBFloat16 ? 7 : 10;
-}
-
-CK_HOST_DEVICE constexpr int exponent_bias(Format math) {
-  return math == Format::kBFloat16 ? 127 : 15;
-}
-
 CK_HOST_DEVICE constexpr uint32_t power_bits(Format math, int exponent) {
   return static_cast<uint32_t>(exponent + exponent_bias(math)) << mantissa_bits(math);
-}
-
-// widen() gives a code's value times 2^-shrinkage.
-CK_HOST_DEVICE constexpr int shrinkage(Format math, Format weights) {
-  if (weights == Format::kE4M3) return 0;
-  return weights == Format::kFp4 ? exponent_bias(math) - 1 : mantissa_bits(math) - 1;
-}
-
-// A group's scale is multiplied into its weights if it is zero, or its size is at least 2^lowest
-// and under 2^highest. Times 2^gain, the products then neither overflow nor fall so far into the
-// subnormals that they keep fewer bits than bfloat16 has.
-struct Window {
-  int lowest;
-  int highest;
-  int gain;
-};
-
-constexpr Window window_of(Format math, Format weights) {
-  if (math == Format::kBFloat16) {
-    return weights == Format::kFp4 ? Window{-127, 2, 0} : Window{-100, 100, 0};
-  }
-  switch (weights) {
-    case Format::kFp4: return {-23, 2, 0};
-    case Format::kE4M3: return {-20, -4, 11};
-    default: return {-21, 2, 4};
-  }
 }
 
 // How a group's scale reaches its weights.
