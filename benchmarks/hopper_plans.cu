@@ -151,7 +151,8 @@ int sweep(bool plain, bool timed, float slack) {
   const Device& device = prepared_device(0);
   Bench bench(plain);
   int failures = 0;
-  std::puts("M,N,K,decode,tokens,channels,span,slices,paired,blocks,prefetch,predicted,us,errors");
+  std::puts(
+      "M,N,K,decode,tokens,channels,span,slices,paired,blocks,prefetch,alone,predicted,us,errors");
   for (int m = 0, n = 0, k = 0; std::cin >> m >> n >> k;) {
     const GemmProblem problem = bench.problem(m, n, k, 0);
     const std::optional<Plan> best = best_plan(problem, device);
@@ -164,9 +165,9 @@ int sweep(bool plain, bool timed, float slack) {
       const Tile& tile = kTiles[plan.tile];
       const int errors = bench.errors(problem, plan);
       failures += errors != 0 ? 1 : 0;
-      std::printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", m, n, k, int{tile.decode},
+      std::printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", m, n, k, int{tile.decode},
                   tile.tokens, tile.channels, tile.scale_span, plan.slices, int{plan.paired},
-                  plan.blocks, plan.prefetch_steps, plan.microseconds,
+                  plan.blocks, plan.prefetch_steps, int{plan.alone}, plan.microseconds,
                   timed ? bench.microseconds(problem, plan) : 0.0F, errors);
       std::fflush(stdout);
     }

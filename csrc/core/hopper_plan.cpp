@@ -84,12 +84,12 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
   // Memory reaches its speed only with enough weights on their way, spread evenly over the SMs.
   const double bytes = (matrices * p.n + p.m) * p.k + 0.88 * p.m * p.n;
   const double megabytes_in_flight = blocks * matrices / static_cast<double>(token_tiles) * 0.2 /
-                                     tile.blocks_per_sm() * tile.channels / rows;
+                                     tile.blocks_per_sm * tile.channels / rows;
   const double memory =
       bytes / 4.67e6 * (1 + 0.43 * (1 / evenness - 1) + 1.56 / megabytes_in_flight);
 
   // Without room beside this kernel, the next one starts late.
-  const double start = 2 * blocks > room * tile.blocks_per_sm() ? 2.0 : 1.67;
+  const double start = 2 * blocks > room * tile.blocks_per_sm ? 2.0 : 1.67;
   const double store = 0.152 * area * sharing / slices;
   const double exchange =
       plan.slices > 1 ? 0.16 + (0.39 + 1.47 * blocks / sms) * area * (1 - 1 / slices) : 0;
@@ -104,6 +104,13 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
 // Enough weights to keep memory busy from one kernel's last load to the next one's first. More
 // would only hold up that first load, which queues behind the prefetch.
 constexpr int64_t kPrefetchBytes = 4 << 20;
+
+// Blocks with neighbouring numbers run on neighbouring SMs, whose requests for one line are merged
+// on their way to L2. Low bands make the most of that. Over many waves, tall ones save memory
+// traffic.
+int band_height(int64_t token_tiles, int64_t tiles, int64_t sms) {
+  return token_tiles > 5 && tiles <= 3 * sms ? 2 : 16;
+}
 
 // `experts` is 0 for a dense problem. With experts, the tiles can only be estimated and bounded.
 template <typename Visit>
@@ -130,22 +137,35 @@ void for_each_plan(const GemmProblem& p, int experts, const Device& device, Visi
                 .slices = slices,
                 .paired = paired,
                 .blocks = static_cast<int>(blocks),
+                .band_height = band_height(token_tiles, tiles, sms),
                 .prefetch_steps =
                     p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1};
       plan.microseconds = predict_microseconds(p, device, plan, token_tiles, tiles, matrices);
       visit(plan);
+      if (token_tiles > 1 && experts == 0 && k_blocks(p.k) / slices >= 12 && blocks > sms / 2) {
+        Plan late = plan;
+        late.starts_next_early = false;
+        late.microseconds += 0.1F;
+        visit(late);
+      }
+      if (tile.blocks_per_sm == 2 && 2 * blocks > sms &&
+          blocks <= device.clusters[slices] * slices) {
+        plan.alone = true;
+        plan.microseconds += 0.3F;
+        visit(plan);
+      }
     };
     if (p.split_k <= 1) {
       offer(1, false, std::min(most_tiles, sms));
-      if (tile.blocks_per_sm() == 2 && most_tiles > sms)
+      if (tile.blocks_per_sm == 2 && most_tiles > sms)
         offer(1, false, std::min(most_tiles, 2 * sms));
-      if (tile.math_groups() == 2 && experts == 0 && token_tiles % 2 == 0 &&
+      if (may_pair(tile.tokens, tile.channels) && experts == 0 && token_tiles % 2 == 0 &&
           device.clusters[2] > 0) {
         offer(1, true, std::min(tiles, int64_t{2} * device.clusters[2]));
       }
     }
     for (int slices = 2; slices <= std::min(k_blocks(p.k), kMaxClusterSize); ++slices) {
-      const int64_t resident = int64_t{device.clusters[slices]} * tile.blocks_per_sm();
+      const int64_t resident = int64_t{device.clusters[slices]} * tile.blocks_per_sm;
       if (p.split_k == 0 ? tiles <= resident : p.split_k == slices && resident > 0) {
         offer(slices, false, most_tiles * slices);
       }

@@ -13,6 +13,9 @@ namespace torch_ck::hopper {
 
 inline constexpr int kMaxClusterSize = 8;
 
+// Sharing weights by multicast pays on wide tiles, and slows the main loop of narrow ones.
+constexpr bool may_pair(int tokens, int channels) { return tokens == 128 && channels >= 192; }
+
 // A compiled kernel. Tokens are rows of the output and channels are its columns.
 struct Tile {
   int tokens;
@@ -20,36 +23,35 @@ struct Tile {
   bool decode;              // weights take wgmma's 64-row side and tokens its flexible side
   int scale_span;           // channels that must share a scale that varies along K
   float step_microseconds;  // for one K block, with the SM to itself
+  int blocks_per_sm;        // 2 leaves half of the SM free for the next kernel to start in
   bool also_grouped = false;
 
   [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
-  // Small blocks leave half of the SM free for the next kernel to start in.
-  [[nodiscard]] constexpr int blocks_per_sm() const { return math_groups() == 1 ? 2 : 1; }
 };
 
 inline constexpr std::array<Tile, 22> kTiles = {{
-    {8, 64, true, 64, 0.111F},
-    {16, 64, true, 64, 0.113F},
-    {16, 128, true, 64, 0.189F},
-    {32, 64, true, 64, 0.137F},
-    {64, 64, true, 1, 0.3F},
-    {64, 32, false, 32, 0.104F},
-    {64, 48, false, 16, 0.130F},
-    {64, 64, false, 64, 0.155F, true},
-    {64, 80, false, 16, 0.181F},
-    {64, 96, false, 32, 0.207F},
-    {64, 128, false, 128, 0.258F, true},
-    {128, 64, false, 64, 0.192F},
-    {128, 80, false, 16, 0.208F},
-    {128, 96, false, 32, 0.237F},
-    {128, 112, false, 16, 0.270F},
-    {128, 128, false, 128, 0.302F, true},
-    {128, 144, false, 16, 0.335F},
-    {128, 160, false, 32, 0.368F},
-    {128, 176, false, 16, 0.401F},
-    {128, 192, false, 64, 0.434F},
-    {128, 224, false, 32, 0.499F},
-    {128, 256, false, 128, 0.565F, true},
+    {8, 64, true, 64, 0.111F, 2},
+    {16, 64, true, 64, 0.113F, 2},
+    {16, 128, true, 64, 0.189F, 2},
+    {32, 64, true, 64, 0.137F, 2},
+    {64, 64, true, 1, 0.3F, 2},
+    {64, 32, false, 32, 0.104F, 2},
+    {64, 48, false, 16, 0.130F, 2},
+    {64, 64, false, 64, 0.155F, 2, true},
+    {64, 80, false, 16, 0.181F, 1},
+    {64, 96, false, 32, 0.207F, 1},
+    {64, 128, false, 128, 0.258F, 1, true},
+    {128, 64, false, 64, 0.192F, 1},
+    {128, 80, false, 16, 0.208F, 1},
+    {128, 96, false, 32, 0.237F, 1},
+    {128, 112, false, 16, 0.270F, 1},
+    {128, 128, false, 128, 0.302F, 1, true},
+    {128, 144, false, 16, 0.335F, 1},
+    {128, 160, false, 32, 0.368F, 1},
+    {128, 176, false, 16, 0.401F, 1},
+    {128, 192, false, 64, 0.434F, 1},
+    {128, 224, false, 32, 0.499F, 1},
+    {128, 256, false, 128, 0.565F, 1, true},
 }};
 
 struct Device {
@@ -58,10 +60,13 @@ struct Device {
 };
 
 struct Plan {
-  int tile = 0;            // index into kTiles
-  int slices = 1;          // of K; the blocks of a cluster take one each
-  bool paired = false;     // two blocks share each weight tile by multicast; needs one slice
+  int tile = 0;         // index into kTiles
+  int slices = 1;       // of K; the blocks of a cluster take one each
+  bool paired = false;  // two blocks share each weight tile by multicast; needs one slice
+  bool alone = false;   // a block that could share its SM asks for all of it
+  bool starts_next_early = true;
   int blocks = 0;          // in the grid
+  int band_height = 16;    // token tiles that the grid runs down before it moves along
   int prefetch_steps = 0;  // K blocks of weights that a block pulls into L2 before it may read
   float microseconds = 0;  // predicted
 };

@@ -26,16 +26,20 @@ struct Experts {
   uint32_t bias_stride;
 };
 
-// What the first load depends on comes first, as each line of these is a cache miss.
+// What the first load depends on comes first, as each line of these is a cache miss. So do the
+// flags that let the common case run straight through: code that a block runs once is not cached
+// either, and costs it about ten cycles an instruction.
 struct Arguments {
   bool preshuffled;
   bool paired;
-  bool store_by_tma;
+  bool in_cluster;
   bool weights_are_read_once;
+  bool starts_next_early;
+  bool store_by_tma;
+  bool store_is_plain;  // bfloat16 by TMA, with nothing left to apply
   int m;
   int short_rows;  // in a box of `short_tokens`
   int tiles;
-  int steps;  // K blocks
   Divisor slices;
   Bands bands;
   int slice_starts[kMaxClusterSize + 1];

@@ -16,6 +16,7 @@ struct DecodeConfig {
   static constexpr bool kGrouped = false;
   static constexpr int kMathGroups = 1;
   static constexpr int kParts = channels / kWgmmaRows;
+  static constexpr int kBlocksPerSm = 2;
   __device__ static int token_in_slot(int slot) { return slot; }
 
   // An inbox of its own saves split-K a cluster barrier.
@@ -81,7 +82,7 @@ __device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int 
   const Work work(args);
   const OperandLayout tokens = pipeline.token_rows(0);
   const OperandLayout weights = pipeline.weight_rows(args);
-  auto inbox = pipeline.inbox(args, work.rank);
+  auto inbox = pipeline.inbox(args, work.slice);
   const int lane_token = pinned(lane_index() % 4 * 2);
   const int row = warp * 16 + lane_index() / 4;
   // This thread has two channels in each part.
@@ -141,17 +142,16 @@ __device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int 
            [&](int i) { return index_in(args.channel_scale, column_of(i)); });
     gather(biases, args.bias, 0.0F, [&](int i) { return index_in(args.bias, column_of(i)); });
 
-    overlap_steps<Product>(at, start, finish, [&] {
-      clear(sums);
-      return work.steps.end - work.steps.begin;
-    });
+    overlap_steps<Product>(work.steps.end - work.steps.begin, at, start, finish,
+                           [&] { clear(sums); });
 
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const int own = 2 * part + i / 2 % 2;
-        sums[part][i] = sums[part][i] * channel_scales[own] + (work.rank == 0 ? biases[own] : 0.0F);
+        sums[part][i] =
+            sums[part][i] * channel_scales[own] + (work.slice == 0 ? biases[own] : 0.0F);
       }
     }
     if (args.slices.value > 1) inbox.exchange(warp, sums);

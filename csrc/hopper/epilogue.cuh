@@ -166,14 +166,18 @@ __device__ void store_part(const Arguments& args, Pipeline<Config>& pipeline, in
   if (origin.token >= origin.token_end) return;
   origin.channel += part * Config::kPartChannels;
   uint8_t* const staging = pipeline.epilogue + warp * Config::kWarpBoxes * kBoxBytes;
-  scale_and_bias(args, origin.expert, origin.channel, true, sums);
-  if (!args.store_by_tma) {
-    store_vectors(args, origin, staging, sums);
-  } else if (args.out.format == Format::kBFloat16) {
-    store_boxes<Format::kBFloat16, Config>(args, origin, staging, sums);
-  } else {
-    store_boxes<Format::kFloat16, Config>(args, origin, staging, sums);
+  if (!args.store_is_plain) {
+    scale_and_bias(args, origin.expert, origin.channel, true, sums);
+    if (!args.store_by_tma) {
+      store_vectors(args, origin, staging, sums);
+      return;
+    }
+    if (args.out.format == Format::kFloat16) {
+      store_boxes<Format::kFloat16, Config>(args, origin, staging, sums);
+      return;
+    }
   }
+  store_boxes<Format::kBFloat16, Config>(args, origin, staging, sums);
 }
 
 // Adds up the cluster's slices of a tile and stores this block's share. A thread takes what four

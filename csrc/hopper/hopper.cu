@@ -13,21 +13,27 @@ namespace torch_ck::hopper {
 namespace {
 
 template <typename Config>
-__global__ void __launch_bounds__(Pipeline<Config>::kThreads, Pipeline<Config>::kBlocksPerSm)
+__global__ void __launch_bounds__(Pipeline<Config>::kThreads, Config::kBlocksPerSm)
     fp8_kernel(const __grid_constant__ Arguments args) {
   auto& pipeline = Pipeline<Config>::of_this_block();
   const int warp = warp_index();
-  if (__builtin_expect(warp < kGroupWarps, 1)) {
-    setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
+  if (warp < kGroupWarps) {
+    if constexpr (Pipeline<Config>::kMovesRegisters)
+      setmaxnreg_dec<Pipeline<Config>::kLoadRegisters>();
     load(args, pipeline, warp);
   } else {
+    if (warp == kGroupWarps + 3) pipeline.set_up(args);
     prefetch<Config>(args, warp - kGroupWarps);
     pipeline.wait_for_set_up(args);
-    setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
+    if constexpr (Pipeline<Config>::kMovesRegisters)
+      setmaxnreg_inc<Pipeline<Config>::kMathRegisters>();
     pipeline.wait_for_cluster(args);
     multiply(args, pipeline, warp - kGroupWarps);
   }
 }
+
+// More than half of an SM's shared memory.
+constexpr int kBytesToBeAlone = 116 << 10;
 
 struct Kernel {
   void (*function)(Arguments);  // null if the tile has none
@@ -38,9 +44,9 @@ struct Kernel {
 template <bool kGrouped, size_t kIndex>
 Kernel kernel_for_tile() {
   constexpr Tile kTile = kTiles[kIndex];
-  using Config =
-      std::conditional_t<kTile.decode, DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>,
-                         PrefillConfig<kTile.tokens, kTile.channels, kTile.scale_span, kGrouped>>;
+  using Config = std::conditional_t<
+      kTile.decode, DecodeConfig<kTile.tokens, kTile.channels, kTile.scale_span>,
+      PrefillConfig<kTile.tokens, kTile.channels, kTile.scale_span, kTile.blocks_per_sm, kGrouped>>;
   if constexpr (kGrouped && !kTile.also_grouped) {
     return {};
   } else {
@@ -62,14 +68,14 @@ Device prepare(int index) {
     for (const Kernel& kernel : kernels) {
       if (kernel.function == nullptr) continue;
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 kernel.shared_bytes),
+                                 greater(kernel.shared_bytes, kBytesToBeAlone)),
             "give a kernel its shared memory");
     }
   }
   Device device;
   check(cudaDeviceGetAttribute(&device.clusters[1], cudaDevAttrMultiProcessorCount, index),
         "count the SMs");
-  static_assert(kTiles.back().blocks_per_sm() == 1);
+  static_assert(kTiles.back().blocks_per_sm == 1);
   for (int size = 2; size <= kMaxClusterSize; ++size) {
     const Launch launch(size, kKernels.back().threads, kKernels.back().shared_bytes, size, nullptr);
     check(cudaOccupancyMaxActiveClusters(&device.clusters[size], kKernels.back().function,
@@ -107,25 +113,30 @@ ByteRange bytes_of(const BlockValues& values, const GemmProblem& problem) {
   return {static_cast<const uint8_t*>(values.data), count * bits_of(values.format) / 8};
 }
 
-// `weights` are the problem's own, or those of all experts.
-Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Operand& weights,
-                        int short_rows) {
+// `stack` holds the weights of all experts, and is null for a dense problem.
+Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Operand* stack) {
   const Tile& tile = kTiles[plan.tile];
+  const bool grouped = stack != nullptr;
+  const int short_rows = grouped ? lesser(problem.m, tile.tokens / 4) : problem.m % tile.tokens;
   const bool once_per_channel =
       !problem.b_scale.varies_along_k() && problem.b_scale.row_shift != kWholeAxis;
   const int token_tiles = ceil_div(problem.m, tile.tokens);
   const int channel_tiles = ceil_div(static_cast<int>(problem.b.stored_rows), tile.channels);
+  const bool store_by_tma = !tile.decode && tma_can_write(problem);
   Arguments args = {
       .preshuffled = problem.b.preshuffled,
       .paired = plan.paired,
-      .store_by_tma = !tile.decode && tma_can_write(problem),
+      .in_cluster = plan.paired || plan.slices > 1,
       .weights_are_read_once = token_tiles == 1,
+      .starts_next_early = plan.starts_next_early && !grouped,
+      .store_by_tma = store_by_tma,
+      .store_is_plain = store_by_tma && problem.out.format == Format::kBFloat16 &&
+                        !once_per_channel && !problem.bias.present(),
       .m = problem.m,
       .short_rows = short_rows,
       .tiles = token_tiles * channel_tiles,
-      .steps = k_blocks(problem.k),
       .slices = Divisor::of(plan.slices),
-      .bands = Bands::of(token_tiles, channel_tiles),
+      .bands = Bands::of(token_tiles, channel_tiles, plan.band_height),
       .n = problem.n,
       .prefetch_steps = plan.prefetch_steps,
       .run = Divisor::of(run_of_pairs(tile.math_groups() * kGroupWarps, plan.slices)),
@@ -138,12 +149,13 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Oper
       .out = problem.out,
       .prefetched = {bytes_of(problem.b_scale, problem), bytes_of(problem.bias, problem)},
       .experts = {.channel_tiles = channel_tiles},
-      .weights = operand_map(weights, problem.k, tile.channels, plan.paired ? 2 : 1)};
+      .weights =
+          operand_map(grouped ? *stack : problem.b, problem.k, tile.channels, plan.paired ? 2 : 1)};
   if (problem.a_scale.row_shift == kWholeAxis) args.token_scale.row_stride = 0;
   if (problem.m > short_rows) args.tokens = operand_map(problem.a, problem.k, tile.tokens, 1);
   if (short_rows > 0) args.short_tokens = operand_map(problem.a, problem.k, short_rows, 1);
   for (int slice = 0; slice < plan.slices; ++slice) {
-    args.slice_starts[slice + 1] = k_slice(args.steps, plan.slices, slice).end;
+    args.slice_starts[slice + 1] = k_slice(k_blocks(problem.k), plan.slices, slice).end;
   }
   if (args.store_by_tma) {
     const int64_t row_bytes = problem.out.row_stride * 2;
@@ -157,7 +169,8 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Oper
 }
 
 void launch(const Kernel& kernel, const Plan& plan, const Arguments& args, void* stream) {
-  const Launch launch(plan.blocks, kernel.threads, kernel.shared_bytes,
+  const Launch launch(plan.blocks, kernel.threads,
+                      plan.alone ? kBytesToBeAlone : kernel.shared_bytes,
                       plan.paired ? 2 : plan.slices, stream);
   check(cudaLaunchKernelEx(launch.config(), kernel.function, args), "launch a kernel");
 }
@@ -172,8 +185,7 @@ const Device& prepared_device(int device) {
 }
 
 void quant_gemm(const GemmProblem& problem, const Plan& plan, void* stream) {
-  const int last_rows = problem.m % kTiles[plan.tile].tokens;
-  launch(kKernels[plan.tile], plan, arguments_for(problem, plan, problem.b, last_rows), stream);
+  launch(kKernels[plan.tile], plan, arguments_for(problem, plan, nullptr), stream);
 }
 
 void quant_gemm(const GroupedProblem& problem, const Plan& plan, void* stream) {
@@ -181,8 +193,7 @@ void quant_gemm(const GroupedProblem& problem, const Plan& plan, void* stream) {
   const int64_t weight_rows = rows_between_experts(problem);
   Operand weights = first.b;
   weights.stored_rows += (problem.experts - 1) * weight_rows;
-  const int short_rows = lesser(first.m, kTiles[plan.tile].tokens / 4);
-  Arguments args = arguments_for(first, plan, weights, short_rows);
+  Arguments args = arguments_for(first, plan, &weights);
   args.prefetched[0] = args.prefetched[1] = {};
   args.experts = {.offsets = problem.offsets,
                   .count = problem.experts,

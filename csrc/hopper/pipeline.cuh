@@ -24,40 +24,47 @@ struct Pipeline {
   static constexpr int kChannels = Config::kChannels;
   static constexpr int kMathWarps = Config::kMathGroups * kGroupWarps;
   static constexpr int kThreads = (Config::kMathGroups + 1) * kGroupThreads;
-  static constexpr int kBlocksPerSm = Config::kMathGroups == 1 ? 2 : 1;
 
   static constexpr int kWeightScales = round_up(kChannels / Config::kScaleSpan, kQuarters);
   static constexpr int kTokenScaleWarps = ceil_div(kTokens, kScaleRows);
+  static constexpr bool kMayPair = may_pair(kTokens, kChannels) && !Config::kGrouped;
   static constexpr int kTileBytes = (kTokens + kChannels) * kBlockK;
   static constexpr int kStageBytes = kTileBytes + (kTokens + kWeightScales) * 4 + 32;
   // An SM has 228 KB, of which the system takes 1 KB for each block.
-  static constexpr int kBudget = (228 / kBlocksPerSm - 1) * 1024 - Config::kEpilogueBytes - 8;
+  static constexpr int kBudget =
+      (228 / Config::kBlocksPerSm - 1) * 1024 - Config::kEpilogueBytes - 16;
   static constexpr int kStages = kBudget / kStageBytes;
   static_assert(kStages >= 4 && kWeightScales <= kScaleRows && kTokenScaleWarps <= 2);
+  // One math warpgroup with the SM to itself has all the registers that a thread can address.
+  static constexpr bool kMovesRegisters = Config::kMathGroups * Config::kBlocksPerSm == 2;
   static constexpr int kLoadRegisters = Config::kScaleSpan == 1 ? 72 : 56;
   static constexpr int kMathRegisters =
-      kBlocksPerSm == 2 ? 256 - kLoadRegisters : (504 - kLoadRegisters) / 2;
+      Config::kMathGroups == 1 ? 256 - kLoadRegisters : (504 - kLoadRegisters) / 2;
   using Position = Cursor<kStages>;
 
   uint8_t tokens[kStages][kTokens * kBlockK];
   uint8_t weights[kStages][kChannels * kBlockK];
   uint8_t epilogue[Config::kEpilogueBytes];
-  float token_scales[kStages][kTokens];
-  alignas(16) float weight_scales[kStages][kWeightScales];
-  Origin origins[kStages];  // spares the math warps the divisions
+  alignas(16) float token_scales[kStages][kTokens];
+  float weight_scales[kStages][kWeightScales];
+  Origin origins[kStages];  // in a tile's first stage; spares the math warps the divisions
   uint64_t full[kStages];
   uint64_t empty[kStages];
   uint64_t inbox_full;
 
+  // Hiding where the address comes from stops loops from reading a slow special register for it.
   __device__ static Pipeline& of_this_block() {
     extern __shared__ __align__(1024) uint8_t shared_memory[];
-    return *reinterpret_cast<Pipeline*>(shared_memory);
+    return *static_cast<Pipeline*>(
+        __cvta_shared_to_generic(uniform(shared_address(shared_memory))));
   }
 
-  // The warp that drives TMA does this, and so need not wait for another.
+  __device__ static bool is_paired(const Arguments& args) { return kMayPair && args.paired; }
+
+  // One thread does it all: the instruction takes one address at a time from a warp.
   __device__ void set_up(const Arguments& args) {
     if (elect_sync()) {
-      const uint32_t releases = kMathWarps * (kWarpSize + (args.paired ? 1 : 0));
+      const uint32_t releases = kMathWarps * (kWarpSize + (is_paired(args) ? 1 : 0));
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
         ptx::mbarrier_init(&full[stage], 1 + (1 + kTokenScaleWarps) * kQuarters);
@@ -67,24 +74,20 @@ struct Pipeline {
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncwarp();
-    bar_arrive(0, kThreads);
-    if (in_cluster(args)) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    bar_arrive(1, 2 * kWarpSize);
   }
 
-  // Every other warp calls this once, before it touches a barrier.
-  __device__ static void wait_for_set_up(const Arguments& args) {
+  // Every warp calls this once, before it touches a barrier. The warp that drives TMA waits for
+  // none but the one that has set them up.
+  __device__ static void wait_for_set_up(const Arguments& args, bool drives_tma = false) {
     __syncwarp();
-    if (in_cluster(args)) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    bar_sync(0, kThreads);
+    if (args.in_cluster) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    bar_sync(drives_tma ? 1 : 0, drives_tma ? 2 * kWarpSize : kThreads - kWarpSize);
   }
 
   // Every warp calls this once, before it touches another block's barriers.
   __device__ static void wait_for_cluster(const Arguments& args) {
-    if (in_cluster(args)) ptx::barrier_cluster_wait();
-  }
-
-  __device__ static bool in_cluster(const Arguments& args) {
-    return args.paired || args.slices.value > 1;
+    if (args.in_cluster) ptx::barrier_cluster_wait();
   }
 
   __device__ void wait_until_empty(Position at) { mbarrier_wait(&empty[at.stage], at.phase ^ 1); }
@@ -124,15 +127,15 @@ struct Pipeline {
   }
 
   // The partner's first `empty` barrier in one lane of a paired block, and 0 elsewhere.
-  __device__ uint32_t partner_barrier(const Arguments& args, const Work& work) const {
-    return pinned(args.paired && lane_index() == 0 ? mapa(empty, work.rank ^ 1) : 0);
+  __device__ uint32_t partner_barrier(const Arguments& args) const {
+    return pinned(is_paired(args) && lane_index() == 0 ? mapa(empty, Work::half() ^ 1) : 0);
   }
 
   // Every lane arrives for its own reads of the scales. That costs no more than electing one, and
   // racecheck can follow it. A partner writes only weights, which the warp reads as one.
   __device__ void release(Position at, uint32_t partner) {
     ptx::mbarrier_arrive(&empty[at.stage]);
-    if constexpr (Config::kMathGroups == 2) {
+    if constexpr (kMayPair) {
       mbarrier_arrive_cluster(partner + at.stage * sizeof(empty[0]), partner);
     }
   }

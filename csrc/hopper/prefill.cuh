@@ -10,7 +10,7 @@
 
 namespace torch_ck::hopper {
 
-template <int tokens, int channels, int scale_span, bool grouped>
+template <int tokens, int channels, int scale_span, int blocks_per_sm, bool grouped>
 struct PrefillConfig {
   static constexpr int kTokens = tokens;
   static constexpr int kChannels = channels;
@@ -18,8 +18,9 @@ struct PrefillConfig {
   static constexpr bool kDecode = false;
   static constexpr bool kGrouped = grouped;
   static constexpr int kMathGroups = tokens / kWgmmaRows;
+  static constexpr int kBlocksPerSm = blocks_per_sm;
   // Sums and products together may take 192 registers.
-  static constexpr bool kTwoProducts = channels <= 128 && kMathGroups == 2;
+  static constexpr bool kTwoProducts = channels <= 128;
   static constexpr int kParts = channels > 192 ? 2 : 1;
   static constexpr int kPartChannels = channels / kParts;
   static constexpr int kWarpBoxes = kMathGroups == 1 ? 1 : greater(1, kPartChannels / kBoxChannels);
@@ -35,66 +36,60 @@ struct PrefillConfig {
 template <typename Config>
 struct PrefillProduct {
   float values[1][Config::kPartChannels / 2];
-  float2 token_scales;
-  float weight_scales[Config::kChannels / Config::kScaleSpan];
+  float scales[Config::kChannels / Config::kScaleSpan][2];
 };
 
 template <typename Config>
   requires(!Config::kDecode)
-__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
+__device__ __forceinline__ void multiply(const Arguments& args, Pipeline<Config>& pipeline,
+                                         int warp) {
   using Position = typename Pipeline<Config>::Position;
   using Product = PrefillProduct<Config>;
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kPartChannels / 2;
-  constexpr bool kOrdered = Config::kMathGroups == 2 && !Config::kTwoProducts && kParts == 1;
+  constexpr int kSpans = Config::kChannels / Config::kScaleSpan;
   const Work work(args);
   const int tiles = Config::kGrouped ? count_tiles_and_clear_rest<Config>(args, warp) : args.tiles;
   if (Config::kGrouped && work.first >= tiles) return;
   const int steps = work.steps.end - work.steps.begin;
-  const int group = warp / kGroupWarps;
-  const int slot = pinned(warp * kBoxTokens + lane_index() / 4 * 2);
-  const OperandLayout tokens = pipeline.token_rows(group * kWgmmaRows);
+  const int first_token = warp / kGroupWarps * kWgmmaRows;
+  const OperandLayout tokens = pipeline.token_rows(first_token);
   const OperandLayout weights = pipeline.weight_rows(args);
-  const uint32_t partner = pipeline.partner_barrier(args, work);
+  const uint32_t partner = pipeline.partner_barrier(args);
+  const int slot = pinned(warp * kBoxTokens + lane_index() / 4 * 2);
   float sums[kParts][kCount];
-  Position following;
-  bool known_full = false;
 
   // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
   const auto start = [&](Product& product, Position at, int part) {
+    float2 token_scales;
+    float weight_scales[kSpans];
     if (part == 0) {
-      pipeline.wait_until_full(at, known_full);
-      product.token_scales =
-          *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][slot]);
+      pipeline.wait_until_full(at);
+      token_scales = *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][slot]);
 #pragma unroll
-      for (int i = 0; i < Config::kChannels / Config::kScaleSpan; ++i) {
-        product.weight_scales[i] = pipeline.weight_scales[at.stage][i];
-      }
+      for (int i = 0; i < kSpans; ++i) weight_scales[i] = pipeline.weight_scales[at.stage][i];
     }
     const uint32_t offset =
         pipeline.weight_offset(at) + part * Config::kPartChannels * weights.row_offset;
-    if (kOrdered) bar_sync(1 + group, 2 * kGroupThreads);
     wgmma_fence();
     block_product(product.values[0], tokens.advanced(pipeline.token_offset(at)),
                   weights.advanced(offset));
     wgmma_commit_group();
-    if (kOrdered) bar_arrive(2 - group, 2 * kGroupThreads);
-    if (part == kParts - 1) {
-      following = at.next();
-      known_full = pipeline.is_full(following);
+    if (part == 0) {
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i) {
+        pin(product.scales[i][0] = token_scales.x * weight_scales[i]);
+        pin(product.scales[i][1] = token_scales.y * weight_scales[i]);
+      }
     }
   };
 
-  const auto finish = [&](Product& product, Position at, auto pending, int part) {
-    wgmma_wait_group<decltype(pending)::value>(product.values);
+  const auto add = [&](const Product& product, int part) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float token_scale = i / 2 % 2 == 0 ? product.token_scales.x : product.token_scales.y;
-      const float scale =
-          token_scale * product.weight_scales[(part * kCount + i) * 2 / Config::kScaleSpan];
-      sums[part][i] += product.values[0][i] * scale;
+      const int span = (part * kCount + i) * 2 / Config::kScaleSpan;
+      pin(sums[part][i] += product.values[0][i] * product.scales[span][i / 2 % 2]);
     }
-    if (part == kParts - 1) pipeline.release(at, partner);
   };
 
   Position at;
@@ -106,63 +101,62 @@ __device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int 
 #pragma unroll
     for (float& sum : sums[part]) sum = 0;
   };
-  // Leaves the step's last part under way.
-  const auto start_step = [&](Product& product, bool is_first) {
+
+  // From one product's end to the next one's start every cycle counts, and a taken branch costs
+  // dozens. With the multiply-adds and the next wait in one run of code, the assembler overlaps
+  // them.
+  const auto take_turn = [&](bool is_first) {
+    Product product;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      if (part > 0) finish(product, at, Pending<0>{}, part - 1);
       start(product, at, part);
       if (is_first) store_previous(part);
+      const Position next = at.next();
+      wgmma_wait_group<0>(product.values);
+      if (part == kParts - 1) {
+        pipeline.release(at, partner);
+        at = next;
+      }
+      add(product, part);
     }
   };
-  const auto finish_step = [&](Product& product) {
-    finish(product, at, Pending<0>{}, kParts - 1);
-    at = following;
-  };
 
-  // A warpgroup without tokens in a tile only keeps the ring moving after the first step.
-  const auto is_idle = [&] {
-    return Config::kMathGroups == 2 && origin.token + group * kWgmmaRows >= origin.token_end;
-  };
-  const auto skip_steps = [&] {
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step, at.advance()) {
-      pipeline.wait_until_full(at);
-      if (kOrdered) bar_sync(1 + group, 2 * kGroupThreads);
-      if (kOrdered) bar_arrive(2 - group, 2 * kGroupThreads);
-      pipeline.release(at, partner);
-    }
-    known_full = false;
-  };
-
-  if (kOrdered && group == 1) bar_arrive(1, 2 * kGroupThreads);
   // A full stage says that the kernel before has finished, so these warps need not ask.
   do {
     if constexpr (Config::kTwoProducts) {
       overlap_steps<Product>(
-          at, [&](Product& product, Position from) { start(product, from, 0); },
-          [&](Product& product, Position from, auto pending) { finish(product, from, pending, 0); },
-          [&] {
-            store_previous(0);
-            return is_idle() ? 1 : steps;
-          });
+          steps, at, [&](Product& product, Position from) { start(product, from, 0); },
+          [&](Product& product, Position from, auto pending) {
+            wgmma_wait_group<decltype(pending)::value>(product.values);
+            pipeline.release(from, partner);
+            add(product, 0);
+          },
+          [&] { store_previous(0); });
     } else {
-      // The loop turns while a product is under way, so that the tensor cores hide its overhead.
-      Product product;
-      start_step(product, true);
+      take_turn(true);
+      int left = steps - 1;
+      if (origin.token + first_token < origin.token_end) {
+        constexpr int kUnrolled = Config::kChannels < 176 ? 3 : 2;  // more would spill
 #pragma unroll 1
-      for (int left = is_idle() ? 0 : steps - 1; left > 0; --left) {
-        finish_step(product);
-        start_step(product, false);
+        for (; left >= kUnrolled; left -= kUnrolled) {
+#pragma unroll
+          for (int i = 0; i < kUnrolled; ++i) take_turn(false);
+        }
+#pragma unroll 1
+        for (; left > 0; --left) take_turn(false);
+      } else {
+        // A warpgroup without tokens only keeps the ring moving.
+#pragma unroll 1
+        for (; left > 0; --left, at.advance()) {
+          pipeline.wait_until_full(at);
+          pipeline.release(at, partner);
+        }
       }
-      finish_step(product);
     }
-    if (is_idle()) skip_steps();
-    tile += work.stride;
-  } while (tile < tiles);
+  } while ((tile += work.stride) < tiles);
 
   if (args.slices.value > 1) {
-    reduce_and_store(args, pipeline, work.rank, warp, origin, sums);
+    reduce_and_store(args, pipeline, work.slice, warp, origin, sums);
     return;
   }
 #pragma unroll

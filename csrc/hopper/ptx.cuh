@@ -38,6 +38,10 @@ __device__ T pinned(T value) {
   return __shfl_sync(kAllLanes, value, lane_index());
 }
 
+// The value must be computed by this point of the program.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
 __device__ inline int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 
 // True in the same single lane every time.

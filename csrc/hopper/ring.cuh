@@ -18,6 +18,11 @@ struct Cursor {
     return following;
   }
 
+  [[nodiscard]] __device__ Cursor after(uint32_t steps) const {
+    const uint32_t total = stage + steps;
+    return {static_cast<int>(total % kStages), phase ^ (total / kStages % 2)};
+  }
+
   __device__ void advance() {
     if (++stage == kStages) {
       stage = 0;
@@ -30,10 +35,11 @@ struct Cursor {
 template <int kCount>
 using Pending = std::integral_constant<int, kCount>;
 
-// Runs K blocks with two products, so that each is started before the last is finished.
-// `meanwhile` runs while the first is under way, and returns how many there are.
+// Runs `steps` K blocks with two products, so that each is started before the last is finished.
+// `meanwhile` runs while the first is under way.
 template <typename Product, typename Position, typename Start, typename Finish, typename Meanwhile>
-__device__ void overlap_steps(Position& at, Start start, Finish finish, Meanwhile meanwhile) {
+__device__ void overlap_steps(int steps, Position& at, Start start, Finish finish,
+                              Meanwhile meanwhile) {
   Product even;
   Product odd;
   const auto hand_over = [&](Product& older, Product& newer) {
@@ -43,7 +49,7 @@ __device__ void overlap_steps(Position& at, Start start, Finish finish, Meanwhil
     finish(older, older_at, Pending<1>{});
   };
   start(even, at);
-  int steps = meanwhile();
+  meanwhile();
 #pragma unroll 1
   for (; steps > 2; steps -= 2) {
     hand_over(even, odd);

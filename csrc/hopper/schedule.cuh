@@ -25,8 +25,8 @@ struct Divisor {
   uint32_t shift;
 };
 
-// Tiles run down bands of this many token tiles, so that those in flight together share their
-// operands in L2, and the two blocks of a pair always have the same channels.
+// Tiles run down bands of token tiles, so that those in flight together share their operands in L2.
+// With an even height, the two blocks of a pair always have the same channels.
 inline constexpr int kBandHeight = 16;
 
 struct TileIndex {
@@ -35,22 +35,25 @@ struct TileIndex {
 };
 
 struct Bands {
-  static Bands of(int token_tiles, int channel_tiles) {
-    return {.tiles = Divisor::of(kBandHeight * channel_tiles),
-            .last = static_cast<uint32_t>((token_tiles - 1) / kBandHeight),
-            .last_height = Divisor::of((token_tiles - 1) % kBandHeight + 1)};
+  static Bands of(int token_tiles, int channel_tiles, int height = kBandHeight) {
+    return {.tiles = Divisor::of(height * channel_tiles),
+            .last = static_cast<uint32_t>((token_tiles - 1) / height),
+            .height = Divisor::of(height),
+            .last_height = Divisor::of((token_tiles - 1) % height + 1)};
   }
 
   [[nodiscard]] __device__ TileIndex locate(int tile) const {
     const uint32_t band = tiles.quotient(tile);
     const uint32_t within = tile - band * tiles.value;
-    const uint32_t column = band == last ? last_height.quotient(within) : within / kBandHeight;
-    const uint32_t row = within - column * (band == last ? last_height.value : kBandHeight);
-    return {static_cast<int>(band * kBandHeight + row), static_cast<int>(column)};
+    const Divisor own_height = band == last ? Divisor{last_height} : Divisor{height};
+    const uint32_t column = own_height.quotient(within);
+    return {static_cast<int>(band * height.value + within - column * own_height.value),
+            static_cast<int>(column)};
   }
 
   Divisor tiles;  // in a whole band
   uint32_t last;
+  Divisor height;
   Divisor last_height;
 };
 

@@ -17,22 +17,24 @@ __device__ inline uint32_t index_in(const BlockValues& values, uint32_t row, uin
          (k >> values.k_shift) * static_cast<uint32_t>(values.k_stride);
 }
 
-// Loads every value before it decodes any, so that the loads overlap.
+// Loads every value before it decodes any, so that the loads overlap. Indices count from `first`.
 template <int kCount, typename IndexOf>
 __device__ void gather(float (&result)[kCount], const BlockValues& values, float if_absent,
-                       IndexOf index_of) {
-  if (!values.present()) {
+                       IndexOf index_of, uint32_t first = 0) {
+  if (values.present() && values.format == Format::kFloat32) {
+    const float* start = static_cast<const float*>(values.data) + first;
+    asm("" : "+l"(start));  // leaves one multiply-add to each address
+    __builtin_assume(__isGlobal(start));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) result[i] = start[index_of(i)];
+  } else if (!values.present()) {
 #pragma unroll
     for (float& value : result) value = if_absent;
-  } else if (values.format == Format::kFloat32) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      result[i] = static_cast<const float*>(values.data)[index_of(i)];
   } else {
     const bool wide = bits_of(values.format) == 16;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const uint32_t index = index_of(i);
+      const uint32_t index = first + index_of(i);
       result[i] = __uint_as_float(wide ? static_cast<const uint16_t*>(values.data)[index]
                                        : static_cast<const uint8_t*>(values.data)[index]);
     }

@@ -12,16 +12,17 @@ namespace torch_ck::hopper {
 // A block takes every `stride`-th tile. Under split-K that is one tile at most.
 struct Work {
   __device__ explicit Work(const Arguments& args)
-      : rank(static_cast<int>(ptx::get_sreg_cluster_ctarank())),
-        first(static_cast<int>(args.slices.quotient(blockIdx.x))),
+      : first(static_cast<int>(args.slices.quotient(blockIdx.x))),
         stride(static_cast<int>(gridDim.x)),
-        steps(args.slices.value > 1
-                  ? BlockRange{args.slice_starts[rank], args.slice_starts[rank + 1]}
-                  : BlockRange{0, args.steps}) {}
+        slice(static_cast<int>(blockIdx.x - first * args.slices.value)),
+        steps{args.slice_starts[slice], args.slice_starts[slice + 1]} {}
 
-  int rank;
+  // Which of a pair this block is.
+  __device__ static int half() { return static_cast<int>(blockIdx.x % 2); }
+
   int first;
   int stride;
+  int slice;  // and rank in the cluster
   BlockRange steps;
 };
 
