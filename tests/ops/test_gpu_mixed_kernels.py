@@ -98,7 +98,8 @@ def test_scales_of_every_size(cuda, scheme):
     exponents = torch.arange(-66, 66, device=cuda).clamp(-20, 13)
     if case.b_scale != "fp16":
         exponents = torch.cat([torch.arange(-110, -40, 3), torch.arange(-40, 20)])
-        exponents = torch.cat([exponents, torch.arange(20, 116, 2)]).to(cuda)
+        # Results stay under 2^117, beyond which the sums for float16 activations may overflow.
+        exponents = torch.cat([exponents, torch.linspace(20, 108, 48).long()]).to(cuda)
     for m in (32, 256):
         problem = case.but(m=m).build(cuda)
         rows = torch.arange(len(problem.b_scale), device=cuda) * case.b_block[0]
