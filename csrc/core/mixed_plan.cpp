@@ -25,7 +25,7 @@ bool tma_can_read(const Operand& operand, int k) {
   return stride >= bytes && stride < kLargestTmaStride;
 }
 
-// The kernels read E8M0 scales two at a time.
+// The kernels read E8M0 scales at least two at a time.
 bool is_mxfp4_scale(const BlockValues& scale, int k) {
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(scale.data));
   return scale.format == Format::kE8M0 && scale.k_shift == 5 && scale.k_stride == 1 &&

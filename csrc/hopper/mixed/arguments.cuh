@@ -59,6 +59,7 @@ struct Arguments {
   bool weights_are_read_once;
   bool store_pairs;  // two adjacent results are an aligned word
   bool store_by_tma;
+  bool scales_in_words;  // each four E8M0 scales are an aligned word
   Format weight_format;
   Folding folding;
   uint8_t log2_step_groups;  // a step has 1, 2 or 4 entries in a page

@@ -64,6 +64,12 @@ __device__ void read_column(const BlockValues& values, const LaneRows& rows, int
 // Leaves the four E8M0 bytes in 16 bits each.
 __device__ inline void read_mxfp4_groups(LaneEntries& entries, const Arguments& args,
                                          const LaneRows& rows, int k) {
+  if (args.scales_in_words) {
+    read_column<uint32_t>(
+        args.group_scale, rows, min(k, args.k - 1) & -4 * kSlabDepth, 4,
+        [&](int i, uint32_t four) { entries[i] = {prmt(four, 0, 0x4140), prmt(four, 0, 0x4342)}; });
+    return;
+  }
   const int last = (args.k - 1) & -2 * kSlabDepth;
   read_column<uint16_t>(args.group_scale, rows, min(k, last), 2,
                         [&](int i, uint16_t two) { entries[i].x = prmt(two, 0, 0x4140); });

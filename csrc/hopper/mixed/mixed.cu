@@ -69,6 +69,11 @@ bool has_aligned_rows(const GemmProblem& problem, int bytes) {
          (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % bytes == 0;
 }
 
+bool has_scales_in_words(const GemmProblem& problem) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.b_scale.data));
+  return (address | problem.b_scale.row_stride | ceil_div(problem.k, kSlabDepth)) % 4 == 0;
+}
+
 Folding folding_for(const GemmProblem& problem) {
   const BlockValues& scale = problem.b_scale;
   if (bits_of(problem.b.format) == 8) {
@@ -102,6 +107,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
       .weights_are_read_once = token_tiles == 1,
       .store_pairs = has_aligned_rows(problem, 4),
       .store_by_tma = blocks_per_sm(tokens) == 1 && has_aligned_rows(problem, kChunkBytes),
+      .scales_in_words = has_scales_in_words(problem),
       .weight_format = weights,
       .folding = folding,
       .log2_step_groups = log2_step_groups(problem),
