@@ -152,7 +152,7 @@ int sweep(bool plain, bool timed, float slack) {
   Bench bench(plain);
   int failures = 0;
   std::puts(
-      "M,N,K,decode,tokens,channels,span,slices,paired,blocks,prefetch,alone,predicted,us,errors");
+      "M,N,K,decode,tokens,channels,span,slices,paired,blocks,prefetch,early,predicted,us,errors");
   for (int m = 0, n = 0, k = 0; std::cin >> m >> n >> k;) {
     const GemmProblem problem = bench.problem(m, n, k, 0);
     const std::optional<Plan> best = best_plan(problem, device);
@@ -167,7 +167,7 @@ int sweep(bool plain, bool timed, float slack) {
       failures += errors != 0 ? 1 : 0;
       std::printf("%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", m, n, k, int{tile.decode},
                   tile.tokens, tile.channels, tile.scale_span, plan.slices, int{plan.paired},
-                  plan.blocks, plan.prefetch_steps, int{plan.alone}, plan.microseconds,
+                  plan.blocks, plan.prefetch_steps, int{plan.starts_next_early}, plan.microseconds,
                   timed ? bench.microseconds(problem, plan) : 0.0F, errors);
       std::fflush(stdout);
     }

@@ -58,46 +58,72 @@ bool scales_fit(const GemmProblem& p, const Tile& tile) {
   return (int64_t{1} << p.b_scale.row_shift) >= std::max(tile.scale_span, mixed_rows);
 }
 
+// How many tiles a problem has. With experts that can only be estimated and bounded.
+struct Tiling {
+  double matrices;  // of weights that are read
+  int64_t token_tiles;
+  int64_t tiles;
+  int64_t most_tiles;
+};
+
+Tiling tiling_of(const GemmProblem& p, const Tile& tile, int experts, double matrices) {
+  const int most_matrices = std::clamp(experts, 1, p.m);
+  const int64_t channel_tiles = ceil_div<int64_t>(p.b.stored_rows, tile.channels);
+  const int64_t most_token_tiles = most_matrices + (p.m - most_matrices) / tile.tokens;
+  // An expert's last tile is half empty on average.
+  const double likely = std::max(matrices, matrices / 2 + static_cast<double>(p.m) / tile.tokens);
+  const int64_t token_tiles =
+      std::min<int64_t>(experts > 1 ? std::llround(likely) : p.m, most_token_tiles);
+  return {.matrices = matrices,
+          .token_tiles = token_tiles,
+          .tiles = token_tiles * channel_tiles,
+          .most_tiles = most_token_tiles * channel_tiles};
+}
+
 // The time of one call among many in a row. The constants here and in kTiles are fitted to
 // benchmarks/hopper_plans.cu on an H100 SXM, with most weight on choosing the fastest plan.
-float predict_microseconds(const GemmProblem& p, const Device& device, const Plan& plan,
-                           int64_t token_tiles, int64_t tiles, double matrices) {
+float predict_microseconds(const GemmProblem& p, const Device& device, const Tiling& tiling,
+                           const Plan& plan) {
   const Tile& tile = kTiles[plan.tile];
   const double sms = device.clusters[1];
-  const double blocks = static_cast<double>(std::min<int64_t>(plan.blocks, tiles * plan.slices));
   const double slices = plan.slices;
+  const double tasks = static_cast<double>(tiling.tiles) * slices;
+  const double blocks = std::min<double>(plan.blocks, tasks);
   const double room = device.clusters[plan.slices] * slices;
   const double sharing = std::ceil(blocks / room);  // blocks on the fullest SM
-  const double waves = std::ceil(static_cast<double>(tiles) * slices / blocks);
+  const double waves = std::ceil(tasks / blocks);
   const double busy_sms = std::min(blocks, sms);
-  const double evenness =
-      static_cast<double>(tiles) * slices / (waves * std::ceil(blocks / sms) * busy_sms);
+  const double evenness = tasks / (waves * std::ceil(blocks / sms) * busy_sms);
+  const double fill = evenness * busy_sms / sms;
   const double area = tile.tokens * tile.channels / (128.0 * 64);
   const double rows = tile.tokens + tile.channels;
 
   // Blocks on one SM share its intake, and the clock sinks as more tensor cores are busy.
-  const double step = std::max<double>(tile.step_microseconds, sharing > 1 ? 0.0022 * rows : 0) +
-                      0.019 * area * evenness * busy_sms / sms;
-  const double math = waves * (ceil_div(k_blocks(p.k), plan.slices) * step + 0.091 * area) *
-                      (plan.paired ? 0.984 : 1);
+  double step = std::max<double>(tile.step_microseconds, sharing > 1 ? 0.0025 * rows : 0) +
+                0.016 * area * fill;
+  // Blocks that start early land on whichever SM is free, away from those that share their lines.
+  if (plan.starts_next_early && tiling.matrices == 1 && tiling.token_tiles > 1) {
+    step += 0.431 * fill * std::max(0.0, rows / 1000 - 0.279 * step);
+  }
+  const double math = waves * (ceil_div(k_blocks(p.k), plan.slices) * step + 0.0857 * area) *
+                      (plan.paired ? 0.972 : 1);
 
   // Memory reaches its speed only with enough weights on their way, spread evenly over the SMs.
-  const double bytes = (matrices * p.n + p.m) * p.k + 0.88 * p.m * p.n;
-  const double megabytes_in_flight = blocks * matrices / static_cast<double>(token_tiles) * 0.2 /
+  const double bytes = (tiling.matrices * p.n + p.m) * p.k + 1.31 * p.m * p.n;
+  const double megabytes_in_flight = blocks * tiling.matrices /
+                                     static_cast<double>(tiling.token_tiles) * 0.2 /
                                      tile.blocks_per_sm * tile.channels / rows;
   const double memory =
-      bytes / 4.67e6 * (1 + 0.43 * (1 / evenness - 1) + 1.56 / megabytes_in_flight);
+      bytes / 4.19e6 * (1 + 0.179 * (1 / evenness - 1) + 0.352 / megabytes_in_flight);
 
-  // Without room beside this kernel, the next one starts late.
-  const double start = 2 * blocks > room * tile.blocks_per_sm ? 2.0 : 1.67;
-  const double store = 0.152 * area * sharing / slices;
+  const bool leaves_room = !plan.alone && 2 * blocks <= room * tile.blocks_per_sm;
+  const double start = 1.05 + (leaves_room ? 0 : 0.275) + (plan.starts_next_early ? 0 : 2.06);
+  const double store = 0.334 * area * sharing / slices;
   const double exchange =
-      plan.slices > 1 ? 0.16 + (0.39 + 1.47 * blocks / sms) * area * (1 - 1 / slices) : 0;
+      plan.slices > 1 ? 0.517 + (0.265 + 2.3 * blocks / sms) * area * (1 - 1 / slices) : 0;
 
   // Neither hides the other fully.
-  constexpr double kOverlap = 1.71;
-  const double main_loop =
-      std::pow(std::pow(math, kOverlap) + std::pow(memory, kOverlap), 1 / kOverlap);
+  const double main_loop = std::sqrt(math * math + memory * memory);
   return static_cast<float>(start + main_loop + store + exchange);
 }
 
@@ -105,69 +131,62 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
 // would only hold up that first load, which queues behind the prefetch.
 constexpr int64_t kPrefetchBytes = 4 << 20;
 
-// Blocks with neighbouring numbers run on neighbouring SMs, whose requests for one line are merged
-// on their way to L2. Low bands make the most of that. Over many waves, tall ones save memory
-// traffic.
-int band_height(int64_t token_tiles, int64_t tiles, int64_t sms) {
-  return token_tiles > 5 && tiles <= 3 * sms ? 2 : 16;
+Plan plan_for(const GemmProblem& p, int64_t sms, const Tiling& tiling, int index, int slices,
+              int64_t blocks) {
+  const Tile& tile = kTiles[index];
+  const int64_t step_bytes = ceil_div(blocks, tiling.token_tiles) * tile.channels * kBlockK;
+  // A grid that starts early may put two blocks on one SM and none on another. Only a decode block
+  // with one tile gains more from the overlap than it loses by that.
+  const bool may_crowd =
+      tile.blocks_per_sm == 2 && slices == 1 && 2 * blocks > sms && blocks <= sms;
+  // Neighbouring blocks run on neighbouring SMs, whose requests for one line are merged on their
+  // way to L2. Low bands make the most of that. Over many waves, tall ones save memory traffic.
+  const bool has_low_bands = tiling.token_tiles > 5 && tiling.tiles <= 3 * sms;
+  return {
+      .tile = index,
+      .slices = slices,
+      .alone = may_crowd && (!tile.decode || tiling.tiles > blocks),
+      .blocks = static_cast<int>(blocks),
+      .band_height = has_low_bands ? 2 : 16,
+      .prefetch_steps = p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1};
 }
 
-// `experts` is 0 for a dense problem. With experts, the tiles can only be estimated and bounded.
+// `experts` is 0 for a dense problem.
 template <typename Visit>
 void for_each_plan(const GemmProblem& p, int experts, const Device& device, Visit visit) {
   const int64_t sms = device.clusters[1];
   const double matrices = experts > 1 ? likely_experts(p.m, experts) : 1;
-  const int most_matrices = std::clamp(experts, 1, p.m);
   for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
     const Tile& tile = kTiles[index];
-    const int64_t channel_tiles = ceil_div<int64_t>(p.b.stored_rows, tile.channels);
-    const int64_t most_token_tiles = most_matrices + (p.m - most_matrices) / tile.tokens;
-    const int64_t token_tiles =
-        experts > 1 ? std::llround(std::max(matrices, matrices / 2 + 1.0 * p.m / tile.tokens))
-                    : most_token_tiles;
-    const int64_t most_tiles = most_token_tiles * channel_tiles;
-    const int64_t tiles = token_tiles * channel_tiles;
-    if (!scales_fit(p, tile) || (experts > 0 && !tile.also_grouped) ||
-        most_tiles > kLargestExtent / kMaxClusterSize) {
-      continue;
-    }
+    if (!scales_fit(p, tile) || (experts > 0 && !tile.also_grouped)) continue;
+    const Tiling tiling = tiling_of(p, tile, experts, matrices);
+    if (tiling.most_tiles > kLargestExtent / kMaxClusterSize) continue;
     const auto offer = [&](int slices, bool paired, int64_t blocks) {
-      const int64_t step_bytes = ceil_div(blocks, token_tiles) * tile.channels * kBlockK;
-      Plan plan{.tile = index,
-                .slices = slices,
-                .paired = paired,
-                .blocks = static_cast<int>(blocks),
-                .band_height = band_height(token_tiles, tiles, sms),
-                .prefetch_steps =
-                    p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, step_bytes)) : 1};
-      plan.microseconds = predict_microseconds(p, device, plan, token_tiles, tiles, matrices);
+      Plan plan = plan_for(p, sms, tiling, index, slices, blocks);
+      plan.paired = paired;
+      plan.microseconds = predict_microseconds(p, device, tiling, plan);
       visit(plan);
-      if (token_tiles > 1 && experts == 0 && k_blocks(p.k) / slices >= 12 && blocks > sms / 2) {
-        Plan late = plan;
-        late.starts_next_early = false;
-        late.microseconds += 0.1F;
-        visit(late);
-      }
-      if (tile.blocks_per_sm == 2 && 2 * blocks > sms &&
-          blocks <= device.clusters[slices] * slices) {
-        plan.alone = true;
-        plan.microseconds += 0.3F;
+      if (experts == 0 && !paired && tiling.token_tiles > 1 && tiling.tiles * slices == blocks &&
+          2 * blocks > sms) {
+        plan.starts_next_early = false;
+        plan.microseconds = predict_microseconds(p, device, tiling, plan);
         visit(plan);
       }
     };
     if (p.split_k <= 1) {
-      offer(1, false, std::min(most_tiles, sms));
-      if (tile.blocks_per_sm == 2 && most_tiles > sms)
-        offer(1, false, std::min(most_tiles, 2 * sms));
-      if (may_pair(tile.tokens, tile.channels) && experts == 0 && token_tiles % 2 == 0 &&
+      offer(1, false, std::min(tiling.most_tiles, sms));
+      if (tile.blocks_per_sm == 2 && tiling.most_tiles > sms) {
+        offer(1, false, std::min(tiling.most_tiles, 2 * sms));
+      }
+      if (may_pair(tile.tokens, tile.channels) && experts == 0 && tiling.token_tiles % 2 == 0 &&
           device.clusters[2] > 0) {
-        offer(1, true, std::min(tiles, int64_t{2} * device.clusters[2]));
+        offer(1, true, std::min(tiling.tiles, int64_t{2} * device.clusters[2]));
       }
     }
     for (int slices = 2; slices <= std::min(k_blocks(p.k), kMaxClusterSize); ++slices) {
       const int64_t resident = int64_t{device.clusters[slices]} * tile.blocks_per_sm;
-      if (p.split_k == 0 ? tiles <= resident : p.split_k == slices && resident > 0) {
-        offer(slices, false, most_tiles * slices);
+      if (p.split_k == 0 ? tiling.tiles <= resident : p.split_k == slices && resident > 0) {
+        offer(slices, false, tiling.most_tiles * slices);
       }
     }
   }

@@ -29,29 +29,26 @@ struct Tile {
   [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
 };
 
-inline constexpr std::array<Tile, 22> kTiles = {{
-    {8, 64, true, 64, 0.111F, 2},
-    {16, 64, true, 64, 0.113F, 2},
-    {16, 128, true, 64, 0.189F, 2},
-    {32, 64, true, 64, 0.137F, 2},
+inline constexpr std::array<Tile, 19> kTiles = {{
+    {8, 64, true, 64, 0.133F, 2},
+    {16, 64, true, 64, 0.114F, 2},
+    {32, 64, true, 64, 0.144F, 2},
     {64, 64, true, 1, 0.3F, 2},
-    {64, 32, false, 32, 0.104F, 2},
-    {64, 48, false, 16, 0.130F, 2},
-    {64, 64, false, 64, 0.155F, 2, true},
-    {64, 80, false, 16, 0.181F, 1},
-    {64, 96, false, 32, 0.207F, 1},
-    {64, 128, false, 128, 0.258F, 1, true},
-    {128, 64, false, 64, 0.192F, 1},
-    {128, 80, false, 16, 0.208F, 1},
-    {128, 96, false, 32, 0.237F, 1},
-    {128, 112, false, 16, 0.270F, 1},
-    {128, 128, false, 128, 0.302F, 1, true},
-    {128, 144, false, 16, 0.335F, 1},
-    {128, 160, false, 32, 0.368F, 1},
-    {128, 176, false, 16, 0.401F, 1},
-    {128, 192, false, 64, 0.434F, 1},
-    {128, 224, false, 32, 0.499F, 1},
-    {128, 256, false, 128, 0.565F, 1, true},
+    {64, 32, false, 32, 0.101F, 2},
+    {64, 48, false, 16, 0.113F, 2},
+    {64, 64, false, 64, 0.129F, 2, true},
+    {64, 80, false, 16, 0.159F, 1},
+    {64, 128, false, 128, 0.268F, 1, true},
+    {128, 64, false, 64, 0.174F, 1},
+    {128, 80, false, 16, 0.199F, 1},
+    {128, 96, false, 32, 0.236F, 1},
+    {128, 112, false, 16, 0.274F, 1},
+    {128, 128, false, 128, 0.26F, 1, true},
+    {128, 144, false, 16, 0.315F, 1},
+    {128, 160, false, 32, 0.34F, 1},
+    {128, 192, false, 64, 0.406F, 1},
+    {128, 224, false, 32, 0.48F, 1},
+    {128, 256, false, 128, 0.519F, 1, true},
 }};
 
 struct Device {
@@ -60,13 +57,13 @@ struct Device {
 };
 
 struct Plan {
-  int tile = 0;         // index into kTiles
-  int slices = 1;       // of K; the blocks of a cluster take one each
-  bool paired = false;  // two blocks share each weight tile by multicast; needs one slice
-  bool alone = false;   // a block that could share its SM asks for all of it
-  bool starts_next_early = true;
-  int blocks = 0;          // in the grid
-  int band_height = 16;    // token tiles that the grid runs down before it moves along
+  int tile = 0;                   // index into kTiles
+  int slices = 1;                 // of K; the blocks of a cluster take one each
+  bool paired = false;            // two blocks share each weight tile by multicast; needs one slice
+  bool alone = false;             // a block that could share its SM asks for all of it
+  bool starts_next_early = true;  // lets the next kernel start before this one ends
+  int blocks = 0;                 // in the grid
+  int band_height = 16;           // token tiles that the grid runs down before it moves along
   int prefetch_steps = 0;  // K blocks of weights that a block pulls into L2 before it may read
   float microseconds = 0;  // predicted
 };

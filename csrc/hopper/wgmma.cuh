@@ -105,7 +105,6 @@ CK_WGMMA(112, 56)
 CK_WGMMA(128, 64)
 CK_WGMMA(144, 72)
 CK_WGMMA(160, 80)
-CK_WGMMA(176, 88)
 CK_WGMMA(192, 96)
 
 // Starts the product of one K block of 128. Tensor cores truncate as they add, so a longer run

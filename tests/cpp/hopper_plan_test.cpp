@@ -3,8 +3,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "core/split_k.h"
 
@@ -64,6 +66,43 @@ TEST(HopperPlan, TakesTheCallersSplit) {
 
 TEST(HopperPlan, SplitsALongSumOverFewColumns) {
   EXPECT_GT(best_plan(block_scaled(1, 256, 16384), kH100).value().slices, 1);
+}
+
+GroupedProblem experts_of(int experts, int rows, int n, int k) {
+  const GemmProblem first = block_scaled(rows, n, k);
+  return {.first = first,
+          .experts = experts,
+          .strides = {.b = first.b.stored_rows * k,
+                      .b_scale = int64_t{ceil_div(n, 128)} * k_blocks(k)}};
+}
+
+// A split grid is not persistent, so it must have a cluster for each tile of any routing.
+TEST(HopperPlan, ASplitGroupHasClustersForTheWorstRouting) {
+  for (const int experts : {1, 3, 64}) {
+    for (const int rows : {1, 50, 200, 5000}) {
+      GroupedProblem problem = experts_of(experts, rows, 400, 1024);
+      problem.first.split_k = 2;
+      const std::vector<Plan> plans = candidate_plans(problem, kH100);
+      ASSERT_FALSE(plans.empty());
+      for (const Plan& plan : plans) {
+        const Tile& tile = kTiles[plan.tile];
+        // One row for every expert but the last.
+        const int single = std::min(experts, rows) - 1;
+        const int token_tiles = single + ceil_div(rows - single, tile.tokens);
+        EXPECT_TRUE(tile.also_grouped && !plan.paired);
+        EXPECT_GE(plan.blocks, 2 * token_tiles * ceil_div(400, tile.channels));
+      }
+    }
+  }
+}
+
+TEST(HopperPlan, LeavesStacksThatAreNoTallMatrix) {
+  GroupedProblem problem = experts_of(8, 64, 1024, 2048);
+  EXPECT_TRUE(best_plan(problem, kH100));
+  EXPECT_EQ(rows_between_experts(problem), 1024);
+  problem.strides.b += kChunkBytes;
+  EXPECT_FALSE(best_plan(problem, kH100));
+  EXPECT_FALSE(best_plan(experts_of(1 << 22, 64, 1024, 2048), kH100));
 }
 
 TEST(HopperPlan, LeavesToTheTileEngineWhatItCannotRun) {
