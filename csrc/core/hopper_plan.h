@@ -29,7 +29,7 @@ struct Tile {
   [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
 };
 
-inline constexpr std::array<Tile, 19> kTiles = {{
+inline constexpr std::array<Tile, 18> kTiles = {{
     {8, 64, true, 64, 0.133F, 2},
     {16, 64, true, 64, 0.114F, 2},
     {32, 64, true, 64, 0.144F, 2},
@@ -42,7 +42,6 @@ inline constexpr std::array<Tile, 19> kTiles = {{
     {128, 64, false, 64, 0.174F, 1},
     {128, 80, false, 16, 0.199F, 1},
     {128, 96, false, 32, 0.236F, 1},
-    {128, 112, false, 16, 0.274F, 1},
     {128, 128, false, 128, 0.26F, 1, true},
     {128, 144, false, 16, 0.315F, 1},
     {128, 160, false, 32, 0.34F, 1},

@@ -62,6 +62,27 @@ def test_fp8_across_tile_edges(cuda, b_block, layout):
 
 
 @pytest.mark.parametrize(
+    ("m", "n"),
+    [(250, 32 * width) for width in (32, 48, 64, 80)]
+    + [(1000, 16 * width) for width in (64, 80, 96, 128, 144, 160, 192, 224, 256)],
+)
+def test_fp8_tiles_of_every_width(cuda, m, n):
+    # On an H100 each shape is one wave of tiles of that width, some of which straddle scale blocks.
+    base = Case(m=m, n=n, k=3200, layout="preshuffled", out="bf16")
+    check_all(
+        [
+            base,
+            base.but(n=n - 8, layout="plain", out="fp16", bias="fp32"),
+            base.but(n=n - 3, layout="plain", a_block=ROW, b_block=ROW, bias="bf16"),
+            base.but(layout=(2, 4), out="fp32", a_scale="bf16", b_scale="fp16"),
+            base.but(m=m // 2, split_k=2, b_block=(64, 128), bias="fp16"),
+            base.but(m=3 * m, k=1152),
+        ],
+        cuda,
+    )
+
+
+@pytest.mark.parametrize(
     ("n", "k"),
     [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (7168, 2048)],
 )
