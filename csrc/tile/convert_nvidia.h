@@ -108,8 +108,11 @@ CK_DEVICE uint32_t pick_e8m0(uint32_t codes, uint32_t index) {
   return prmt(codes, 0, 0x4240U + 0x0101U * index);
 }
 
-// For scales up to 1, one factor holds both the scale and the way back from tiny_fp4().
-CK_DEVICE uint32_t unusual_e8m0(uint32_t scales) { return scales & 0x80808080U; }
+// For scales up to 8, one factor holds both the scale and the way back from tiny_fp4(). A larger
+// scale's code has its top bit set, and 3 or more in the other seven.
+CK_DEVICE uint32_t unusual_e8m0(uint32_t scales) {
+  return ((scales & 0x7F7F7F7FU) + 0x7D7D7D7DU) & scales & 0x80808080U;
+}
 
 template <bool kUsual>
 CK_DEVICE Words<4> widen_mxfp4(uint32_t codes, uint32_t scales, int half) {
