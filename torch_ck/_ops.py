@@ -195,9 +195,9 @@ def quant_gemm_list(
     return QUANT_GEMM_LIST(
         a,
         b,
-        a_scale,
-        b_scale,
-        bias=bias,
+        _resolved(a_scale),
+        _resolved(b_scale),
+        bias=_resolved(bias),
         b_zero=b_zero,
         block_size=block_size,
         n=n,
@@ -207,6 +207,13 @@ def quant_gemm_list(
         a_format=a_format,
         b_format=b_format,
     )
+
+
+def _resolved(tensors: Sequence[Tensor] | None) -> Sequence[Tensor] | None:
+    """The dispatcher applies a view's pending negation everywhere but in an optional list."""
+    if not isinstance(tensors, list | tuple):
+        return tensors
+    return [x.resolve_neg() if isinstance(x, Tensor) else x for x in tensors]
 
 
 def quantize(

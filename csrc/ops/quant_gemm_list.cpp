@@ -20,8 +20,17 @@ void check_length(const char* argument, const std::optional<std::vector<T>>& lis
   if (list) check_length(argument, *list, a);
 }
 
+// The dispatcher does not look into optional lists, so tensors that it would unwrap arrive here.
 std::optional<View> entry(const char* argument, const OptionalTensors& list, size_t i) {
-  return list ? std::optional(View(argument, (*list)[i])) : std::nullopt;
+  if (!list) return std::nullopt;
+  const View view(argument, (*list)[i]);
+  int64_t offset = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset((*list)[i].get(), &offset));
+  const bool has_storage = reinterpret_cast<intptr_t>(view.data) != offset * view.element_bytes;
+  if (!has_storage && view.numel() != 0 && view.place.type != aoti_torch_device_type_meta()) {
+    refuse(argument, " has no memory of its own, like a tensor subclass; expected a plain tensor");
+  }
+  return view;
 }
 
 std::optional<int64_t> entry(const std::optional<Shape>& list, size_t i) {

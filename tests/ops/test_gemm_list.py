@@ -138,6 +138,34 @@ def test_batch_invariant_rows_do_not_depend_on_the_other_problems(device, family
         assert_same_bits(quant_gemm_list(**call)[0], outs[0][rows])
 
 
+@pytest.mark.parametrize("name", ["a_scale", "b_scale", "bias"])
+def test_a_view_with_a_pending_negation_keeps_its_sign(device, name):
+    problems = [case.build(device) for case in sized(FAMILIES["fp8-block"].but(bias="fp32"))]
+    call = list_arguments(problems)
+    call[name] = [torch.complex(x, -x).conj().imag for x in call[name]]
+    assert call[name][0].is_neg()
+    verify_list(problems, torch_ck.quant_gemm_list(**call))
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        return NotImplemented
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize("name", ["a_scale", "b_scale", "bias"])
+def test_a_tensor_without_memory_is_refused(device, name, offset):
+    problems = [case.build(device) for case in sized(FAMILIES["fp8-block"].but(bias="fp32"))]
+    call = list_arguments(problems)
+    x = call[name][1]
+    call[name][1] = Wrapper._make_wrapper_subclass(
+        Wrapper, x.shape, x.stride(), offset, dtype=x.dtype, device=x.device
+    )
+    with pytest.raises(RuntimeError, match=f"{name} has no memory.*problem 1"):
+        quant_gemm_list(**call)
+
+
 def test_arguments_and_results_are_released(device):
     problems = [case.build(device) for case in sized(FAMILIES["w4-zeros"].but(bias="fp32"))]
     call = list_arguments(problems)
