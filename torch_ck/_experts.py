@@ -159,4 +159,6 @@ def weighted_sum(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     pairs = torch.arange(rows.shape[0], device=rows.device)
     places = torch.empty_like(pairs).scatter_(0, routing.order, pairs)
     by_token = rows.index_select(0, places).view(*weights.shape, rows.shape[1])
-    return (by_token * weights.detach().float().unsqueeze(-1)).sum(1)
+    # The row of a pair without an expert is zeros, but its weight may be NaN.
+    weights = weights.detach().float().where(places.view(weights.shape) < routing.offsets[-1], 0)
+    return (by_token * weights.unsqueeze(-1)).sum(1)

@@ -73,6 +73,15 @@ def test_a_choice_out_of_range_adds_nothing(device):
     assert not out[0].any() and out[1:].any(1).all()
 
 
+def test_the_weight_of_a_choice_out_of_range_is_ignored(device):
+    experts, _ = mixture("fp8-block", device)
+    x, choices, weights = routed(4, device)
+    choices[1, 0], choices[2, 1] = -1, 5
+    expected = experts(x, choices, weights)
+    weights[1, 0], weights[2, 1] = torch.nan, torch.inf
+    assert same_bits(experts(x, choices, weights), expected)
+
+
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "mxfp4"])
 def test_no_tokens(device, scheme):
     assert mixture(scheme, device)[0](*routed(0, device)).shape == (0, 160)
