@@ -118,10 +118,11 @@ def test_opcheck(device, shape):
 class Block(torch.nn.Module):
     def __init__(self, device, width=64):
         super().__init__()
-        self.weights = torch.nn.ParameterList(pre_arguments((0, 4, width), device)[1:])
+        weights = pre_arguments((0, 4, width), device)[1:]
+        self.phi, self.alpha, self.bias = map(torch.nn.Parameter, weights)
 
     def forward(self, residual):
-        post, comb, layer_input = mhc_pre(residual, *self.weights, post_mult=1.0)
+        post, comb, layer_input = mhc_pre(residual, self.phi, self.alpha, self.bias, post_mult=1.0)
         return mhc_post(-layer_input, residual, post, comb)
 
 
@@ -177,7 +178,7 @@ def test_chain_that_runs_back_to_back(cuda, tokens):
 
     def chain(residual, pause=lambda: None):
         for _ in range(6):
-            post, comb, layer_input = mhc_pre(residual, *block.weights, post_mult=0.25)
+            post, comb, layer_input = mhc_pre(residual, *block.parameters(), post_mult=0.25)
             pause()
             residual = mhc_post(layer_input, residual, post, comb)
             pause()

@@ -29,7 +29,7 @@ enum class Data : uint8_t {
 };
 
 // The ends of E8M0, and both sides of wherever a kernel changes its method.
-inline constexpr int kExtremeExponents[] = {-127, -126, -125, -64, -63, 0, 1, 64, 65, 126, 127};
+inline constexpr int kExtremeExponents[] = {-127, -126, -125, -64, -63, 3, 4, 64, 65, 126, 127};
 
 struct OperandSpec {
   Format format = Format::kE4M3;
