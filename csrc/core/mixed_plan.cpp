@@ -43,6 +43,12 @@ bool weights_fit(const GemmProblem& p) {
   if (p.b.format == Format::kFp4) return is_mxfp4_scale(scale, p.k);
   if (p.a.format == Format::kInt8) return p.b.format == Format::kInt8 && !scale.varies_along_k();
   if (p.a.format == Format::kE4M3) return !p.b_zero.present() && has_groups(scale, 7, kWholeAxis);
+  // Against float16, sums are kept times a gain. Wide scales could make them overflow although the
+  // result fits a wide output.
+  if (p.a.format == Format::kFloat16 && scale.varies_along_k() &&
+      scale.format != Format::kFloat16 && p.out.format != Format::kFloat16) {
+    return false;
+  }
   // These scales are multiplied into the weights. The roundings of one group lean the same way, so
   // groups must be short.
   if (p.b.format == Format::kInt4) return has_groups(scale, 5, 7);

@@ -26,7 +26,7 @@ struct Scheme {
 constexpr Scheme kInt4Groups{kBFloat16, kInt4, kBFloat16, 7};
 constexpr Scheme kMxfp4{kFloat16, kFp4, kE8M0, 5};
 constexpr Scheme kFp8Rows{kBFloat16, kE4M3, kFloat32, kWholeAxis};
-constexpr Scheme kInt8Groups{kFloat16, kInt8, kFloat32, 7};
+constexpr Scheme kInt8Groups{kFloat16, kInt8, kFloat16, 7};
 constexpr Scheme kInt8Both{kInt8, kInt8, kFloat32, kWholeAxis};
 constexpr Scheme kInt4Fp8{kE4M3, kInt4, kBFloat16, 7};
 constexpr std::array kSchemes = {kInt4Fp8, kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};

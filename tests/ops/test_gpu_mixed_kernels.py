@@ -31,6 +31,11 @@ SCHEMES = {
     "mxfp4-fp8-row": WEIGHT_ONLY["mxfp4"].but(a_block=ROW),
     "mxfp4-fp8-groups": WEIGHT_ONLY["mxfp4"],
 }
+# With float16 activations, wider group scales reach the wgmma kernels only for a float16 output.
+SCHEMES |= {
+    f"{name}-all-fp16": SCHEMES[f"{name}-fp16"].but(b_scale="fp16")
+    for name in ("int4-128", "int4-32", "fp8-block", "int8-block")
+}
 GROUPED = [name for name, case in SCHEMES.items() if case.b_block not in (ROW, TENSOR)]
 LAYOUTS = ["plain", "preshuffled"]
 
@@ -98,8 +103,7 @@ def test_scales_of_every_size(cuda, scheme):
     exponents = torch.arange(-66, 66, device=cuda).clamp(-20, 13)
     if case.b_scale != "fp16":
         exponents = torch.cat([torch.arange(-110, -40, 3), torch.arange(-40, 20)])
-        # Results stay under 2^117, beyond which the sums for float16 activations may overflow.
-        exponents = torch.cat([exponents, torch.linspace(20, 108, 48).long()]).to(cuda)
+        exponents = torch.cat([exponents, torch.arange(20, 116, 2)]).to(cuda)
     for m in (32, 256):
         problem = case.but(m=m).build(cuda)
         rows = torch.arange(len(problem.b_scale), device=cuda) * case.b_block[0]
