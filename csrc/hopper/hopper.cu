@@ -1,4 +1,4 @@
-// Turns a plan into tensor maps and a launch.
+// The FP8 kernels' entry point, and how a plan becomes their arguments.
 #include <array>
 #include <utility>
 
