@@ -15,6 +15,7 @@
 
 #include "core/split_k.h"
 #include "hopper/hopper.h"
+#include "sampled_check.cuh"
 
 namespace torch_ck::hopper {
 namespace {
@@ -30,12 +31,6 @@ void check(cudaError_t status) {
   std::exit(1);
 }
 
-__device__ uint64_t scramble(uint64_t x) {
-  x = (x + 1) * 0x9E3779B97F4A7C15;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  return x ^ x >> 31;
-}
-
 // Roughly Gaussian, as power draw and so the clock depend on the data.
 __global__ void fill(uint8_t* codes, float* scales) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -43,30 +38,6 @@ __global__ void fill(uint8_t* codes, float* scales) {
   const uint32_t sum = __dp4a(static_cast<uint32_t>(bits), 0x01010101U, 0U);
   codes[index] = encode(Format::kE4M3, (static_cast<float>(sum) - 510.0F) * 0.9F);
   if (index < kScaleCount) scales[index] = 0x1p-8F + static_cast<float>(bits >> 48) * 0x1p-22F;
-}
-
-// Counts sampled elements that are outside the error bound.
-__global__ void count_errors(GemmProblem p, int* errors) {
-  const uint64_t bits = scramble(blockIdx.x);
-  const int row = static_cast<int>((bits >> 32) % p.m);
-  const int column = static_cast<int>(bits % p.n);
-  double sum = 0;
-  double squares = 0;
-  for (int k = static_cast<int>(threadIdx.x); k < p.k; k += 32) {
-    const double term = double{decode(p.a.format, p.a.chunk(row, k / 16)[k % 16])} *
-                        decode(p.b.format, p.b.chunk(column, k / 16)[k % 16]) *
-                        p.a_scale.at(row, k, 1) * p.b_scale.at(column, k, 1);
-    sum += term;
-    squares += term * term;
-  }
-  for (int lanes = 16; lanes > 0; lanes /= 2) {
-    sum += __shfl_xor_sync(~0U, sum, lanes);
-    squares += __shfl_xor_sync(~0U, squares, lanes);
-  }
-  const double got =
-      decode(p.out.format, load_code(p.out.data, p.out.format, row * p.out.row_stride + column));
-  const bool close = fabs(got - sum) <= (0x1p-8 + 0x1p-9) * fabs(sum) + 0x1p-6 * sqrt(squares);
-  if (!close && threadIdx.x == 0) atomicAdd(errors, 1);
 }
 
 class Bench {

@@ -18,6 +18,7 @@
 
 #include "hopper/hopper.h"
 #include "hopper/mixed/mixed.h"
+#include "sampled_check.cuh"
 #include "tile/cuda/check.h"
 
 namespace torch_ck::hopper::mixed {
@@ -63,12 +64,6 @@ constexpr int kSamples = 4096;
 
 void require(cudaError_t status) { tile::check(status, "run the benchmark"); }
 
-__device__ uint64_t scramble(uint64_t x) {
-  x = (x + 1) * 0x9E3779B97F4A7C15;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
-  return x ^ x >> 31;
-}
-
 // Roughly Gaussian operands, as power draw and so the clock depend on the data.
 __global__ void fill_operand(void* data, Format format, int64_t count) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -89,39 +84,6 @@ __global__ void fill_values(void* data, Format format, int64_t count, float low)
   if (index >= count) return;
   store_code(data, format, index,
              format == kUInt8 ? static_cast<uint32_t>(value) : encode(format, value));
-}
-
-__device__ double element(const Operand& operand, int row, int k) {
-  const int bits = bits_of(operand.format);
-  const uint8_t* const chunk = operand.chunk(row, k * bits / 128);
-  const int within = k % (128 / bits);
-  return decode(operand.format, bits == 4 ? chunk[within / 2] >> within % 2 * 4 & 15
-                                          : load_code(chunk, operand.format, within));
-}
-
-// Counts sampled elements that are outside the error bound.
-__global__ void count_errors(GemmProblem p, int* errors) {
-  const uint64_t bits = scramble(blockIdx.x);
-  const int row = static_cast<int>((bits >> 32) % p.m);
-  const int column = static_cast<int>(bits % p.n);
-  double sum = 0;
-  double squares = 0;
-  for (int k = static_cast<int>(threadIdx.x); k < p.k; k += 32) {
-    const double weight =
-        element(p.b, column, k) + kInt4DefaultZero - p.b_zero.at(column, k, kInt4DefaultZero);
-    const double term =
-        element(p.a, row, k) * weight * p.a_scale.at(row, k, 1) * p.b_scale.at(column, k, 1);
-    sum += term;
-    squares += term * term;
-  }
-  for (int lanes = 16; lanes > 0; lanes /= 2) {
-    sum += __shfl_xor_sync(~0U, sum, lanes);
-    squares += __shfl_xor_sync(~0U, squares, lanes);
-  }
-  const double got =
-      decode(p.out.format, load_code(p.out.data, p.out.format, row * p.out.row_stride + column));
-  const bool close = fabs(got - sum) <= (0x1p-8 + 0x1p-9) * fabs(sum) + 0x1p-6 * sqrt(squares);
-  if (!close && threadIdx.x == 0) atomicAdd(errors, 1);
 }
 
 // One problem's data, with copies of the weights to rotate through if it is timed.

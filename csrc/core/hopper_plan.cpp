@@ -2,31 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
+#include "core/hopper_limits.h"
 #include "core/split_k.h"
 
 namespace torch_ck::hopper {
 namespace {
 
-// Leaves room to round a coordinate up to a whole tile in 32 bits.
-constexpr int kLargestExtent = std::numeric_limits<int>::max() - 1024;
-constexpr int64_t kLargestTmaStride = int64_t{1} << 40;
 constexpr int kBlockKShift = 7;
 
-bool tma_can_read(const Operand& operand, int k) {
-  if (operand.format != Format::kE4M3 || !operand.chunks_are_aligned()) return false;
-  // TMA zero-fills past the end of a row, but would read a tile's padding, which may hold NaN.
-  if (operand.preshuffled && k % kChunkBytes != 0) return false;
-  const int64_t stride = operand.preshuffled ? operand.tile_stride : operand.row_stride;
-  return stride >= k && stride < kLargestTmaStride;
-}
-
-bool has_32_bit_indices(const BlockValues& values, int rows, int k) {
-  return values.index(rows - 1, k - 1) <= kLargestExtent;
-}
-
 bool is_supported(const GemmProblem& p) {
+  if (p.a.format != Format::kE4M3 || p.b.format != Format::kE4M3) return false;
   if (p.k == 0 || !has_32_bit_indices(p.a_scale, p.m, p.k) ||
       !has_32_bit_indices(p.b_scale, p.n, p.k) || !has_32_bit_indices(p.bias, p.n, p.k))
     return false;
@@ -126,10 +112,6 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Til
   const double main_loop = std::sqrt(math * math + memory * memory);
   return static_cast<float>(start + main_loop + store + exchange);
 }
-
-// Enough weights to keep memory busy from one kernel's last load to the next one's first. More
-// would only hold up that first load, which queues behind the prefetch.
-constexpr int64_t kPrefetchBytes = 4 << 20;
 
 Plan plan_for(const GemmProblem& p, int64_t sms, const Tiling& tiling, int index, int slices,
               int64_t blocks) {

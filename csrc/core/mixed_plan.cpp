@@ -3,27 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <limits>
+
+#include "core/hopper_limits.h"
 
 namespace torch_ck::hopper::mixed {
 namespace {
 
-// Leaves room to round a coordinate up to a whole tile in 32 bits.
-constexpr int kLargestExtent = std::numeric_limits<int>::max() - 1024;
-constexpr int64_t kLargestTmaStride = int64_t{1} << 40;
-
 // A slice stays in the tensor cores' accumulators from start to end. A longer one could overflow
 // them for INT8, or break the error bound, as they truncate when they add floats.
 constexpr int kLongestSlice = (1 << 17) - 256;
-
-bool tma_can_read(const Operand& operand, int k) {
-  const int64_t bytes = int64_t{k} * bits_of(operand.format) / 8;
-  if (!operand.chunks_are_aligned() || !operand.permutation.is_identity()) return false;
-  // TMA zero-fills past the end of a row, but would read a tile's padding, which may hold NaN.
-  if (operand.preshuffled && is_fp8(operand.format) && bytes % kChunkBytes != 0) return false;
-  const int64_t stride = operand.preshuffled ? operand.tile_stride : operand.row_stride;
-  return stride >= bytes && stride < kLargestTmaStride;
-}
 
 // The kernels read E8M0 scales at least two at a time.
 bool is_mxfp4_scale(const BlockValues& scale, int k) {
@@ -61,14 +49,11 @@ bool token_scale_fits(const GemmProblem& p) {
 }
 
 bool is_supported(const GemmProblem& p) {
-  const auto has_32_bit_indices = [&](const BlockValues& values, int rows) {
-    return values.index(rows - 1, p.k - 1) <= kLargestExtent;
-  };
   return p.k > 0 && std::max(p.m, p.n) <= kLargestExtent && !p.batch_invariant &&
-         tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) && token_scale_fits(p) &&
-         weights_fit(p) && has_32_bit_indices(p.a_scale, p.m) &&
-         has_32_bit_indices(p.b_scale, p.n) && has_32_bit_indices(p.b_zero, p.n) &&
-         has_32_bit_indices(p.bias, p.n);
+         p.b.permutation.is_identity() && tma_can_read(p.a, p.k) && tma_can_read(p.b, p.k) &&
+         token_scale_fits(p) && weights_fit(p) && has_32_bit_indices(p.a_scale, p.m, p.k) &&
+         has_32_bit_indices(p.b_scale, p.n, p.k) && has_32_bit_indices(p.b_zero, p.n, p.k) &&
+         has_32_bit_indices(p.bias, p.n, p.k);
 }
 
 // The time of one call among many in a row. The constants here and in kFamilies are fitted to
@@ -108,8 +93,6 @@ float predict_microseconds(const GemmProblem& p, const Device& device, const Pla
   return static_cast<float>(start + main_loop + exchange);
 }
 
-// Enough weights to keep memory busy from one kernel's last load to the next one's first.
-constexpr int64_t kPrefetchBytes = 4 << 20;
 constexpr int kLeadSteps = 2;
 
 template <typename Visit>

@@ -87,25 +87,13 @@ Device prepare(int index) {
 
 // The map for boxes of one K block of `rows` rows, each cut into `pieces`.
 CUtensorMap operand_map(const Operand& operand, int k, int rows, int pieces) {
-  if (!operand.preshuffled) {
-    return encode_map({.data = operand.data,
-                       .sizes = {k, operand.stored_rows, 1},
-                       .strides = {operand.row_stride, operand.row_stride},
-                       .box = {kBlockK, rows / pieces, 1}});
-  }
+  if (!operand.preshuffled) return rows_map(operand, k, rows / pieces, kBlockK);
   constexpr int kTileBytes = kTileRows * kChunkBytes;
   return encode_map({.data = operand.data,
                      .sizes = {kTileBytes, operand.stored_rows / kTileRows, k / kChunkBytes},
                      .strides = {operand.tile_stride, operand.chunk_stride},
                      .box = {kTileBytes, rows / kTileRows, kBlockK / kChunkBytes / pieces},
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
-}
-
-// TMA writes whole 16-byte chunks, so rows must end on one as well as start on one.
-bool tma_can_write(const GemmProblem& problem) {
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.out.data));
-  return bits_of(problem.out.format) == 16 && problem.b.permutation.is_identity() &&
-         (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % kChunkBytes == 0;
 }
 
 ByteRange bytes_of(const BlockValues& values, const GemmProblem& problem) {
@@ -122,7 +110,8 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Oper
       !problem.b_scale.varies_along_k() && problem.b_scale.row_shift != kWholeAxis;
   const int token_tiles = ceil_div(problem.m, tile.tokens);
   const int channel_tiles = ceil_div(static_cast<int>(problem.b.stored_rows), tile.channels);
-  const bool store_by_tma = !tile.decode && tma_can_write(problem);
+  const bool store_by_tma =
+      !tile.decode && problem.b.permutation.is_identity() && has_aligned_rows(problem, kChunkBytes);
   Arguments args = {
       .preshuffled = problem.b.preshuffled,
       .paired = plan.paired,
@@ -157,14 +146,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, const Oper
   for (int slice = 0; slice < plan.slices; ++slice) {
     args.slice_starts[slice + 1] = k_slice(k_blocks(problem.k), plan.slices, slice).end;
   }
-  if (args.store_by_tma) {
-    const int64_t row_bytes = problem.out.row_stride * 2;
-    args.results = encode_map({.data = problem.out.data,
-                               .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                               .sizes = {problem.n, problem.m, 1},
-                               .strides = {row_bytes, row_bytes},
-                               .box = {kBoxChannels, kBoxTokens, 1}});
-  }
+  if (args.store_by_tma) args.results = results_map(problem, kBoxChannels, kBoxTokens);
   return args;
 }
 

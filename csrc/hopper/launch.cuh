@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/problem.h"
 #include "tile/cuda/check.h"
 
 namespace torch_ck::hopper {
@@ -72,6 +73,34 @@ inline CUtensorMap encode_map(const Boxes& boxes) {
                              std::to_string(status));
   }
   return map;
+}
+
+// Boxes of `row_bytes` from each of `rows` plain rows, under the swizzle of that width.
+inline CUtensorMap rows_map(const Operand& operand, int k, int rows, int row_bytes) {
+  return encode_map({.data = operand.data,
+                     .sizes = {int64_t{k} * bits_of(operand.format) / 8, operand.stored_rows, 1},
+                     .strides = {operand.row_stride, operand.row_stride},
+                     .box = {row_bytes, rows, 1},
+                     .swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                                : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                  : CU_TENSOR_MAP_SWIZZLE_128B});
+}
+
+// Whether the output has 16 bits, and its rows start and end on multiples of `bytes`.
+inline bool has_aligned_rows(const GemmProblem& problem, int bytes) {
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.out.data));
+  return bits_of(problem.out.format) == 16 &&
+         (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % bytes == 0;
+}
+
+// TMA writes whole 16-byte chunks, so the output's rows must be aligned to those.
+inline CUtensorMap results_map(const GemmProblem& problem, int box_channels, int box_tokens) {
+  const int64_t row_bytes = problem.out.row_stride * 2;
+  return encode_map({.data = problem.out.data,
+                     .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                     .sizes = {problem.n, problem.m, 1},
+                     .strides = {row_bytes, row_bytes},
+                     .box = {box_channels, box_tokens, 1}});
 }
 
 }  // namespace torch_ck::hopper

@@ -41,16 +41,6 @@ bool allow_shared_memory(int /*device*/) {
   return true;
 }
 
-CUtensorMap rows_map(const Operand& operand, int k, int rows, int row_bytes) {
-  return encode_map({.data = operand.data,
-                     .sizes = {int64_t{k} * bits_of(operand.format) / 8, operand.stored_rows, 1},
-                     .strides = {operand.row_stride, operand.row_stride},
-                     .box = {row_bytes, rows, 1},
-                     .swizzle = row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
-                                : row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                  : CU_TENSOR_MAP_SWIZZLE_128B});
-}
-
 CUtensorMap weight_map(const Operand& weights, int k, int row_bytes) {
   if (!weights.preshuffled) return rows_map(weights, k, kChannels, row_bytes);
   constexpr int kTileBytes = kTileRows * kChunkBytes;
@@ -60,13 +50,6 @@ CUtensorMap weight_map(const Operand& weights, int k, int row_bytes) {
                      .strides = {weights.chunk_stride, weights.tile_stride},
                      .box = {kTileBytes, row_bytes / kChunkBytes, kChannels / kTileRows},
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
-}
-
-// Whether the output has 16 bits, and its rows start and end on multiples of `bytes`.
-bool has_aligned_rows(const GemmProblem& problem, int bytes) {
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.out.data));
-  return bits_of(problem.out.format) == 16 &&
-         (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % bytes == 0;
 }
 
 bool has_scales_in_words(const GemmProblem& problem) {
@@ -145,14 +128,7 @@ Arguments arguments_for(const GemmProblem& problem, const Plan& plan, int row_by
   if (const int rows = problem.m % tokens; rows != 0) {
     args.last_tokens = rows_map(problem.a, problem.k, rows, kBatchBytes);
   }
-  if (args.store_by_tma) {
-    const int64_t out_row_bytes = problem.out.row_stride * 2;
-    args.results = encode_map({.data = problem.out.data,
-                               .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                               .sizes = {problem.n, problem.m, 1},
-                               .strides = {out_row_bytes, out_row_bytes},
-                               .box = {kWgmmaRows, kBoxTokens, 1}});
-  }
+  if (args.store_by_tma) args.results = results_map(problem, kWgmmaRows, kBoxTokens);
   return args;
 }
 
