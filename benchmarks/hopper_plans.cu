@@ -14,10 +14,10 @@
 #include <vector>
 
 #include "core/split_k.h"
-#include "hopper/hopper.h"
+#include "gpu/hopper/fp8/fp8.h"
 #include "sampled_check.cuh"
 
-namespace torch_ck::hopper {
+namespace torch_ck::gpu::hopper {
 namespace {
 
 constexpr int64_t kRotatedBytes = int64_t{200} << 20;
@@ -147,7 +147,7 @@ int sweep(bool plain, bool timed, float slack) {
 }
 
 }  // namespace
-}  // namespace torch_ck::hopper
+}  // namespace torch_ck::gpu::hopper
 
 int main(int argc, char** argv) {
   bool plain = false;
@@ -158,5 +158,5 @@ int main(int argc, char** argv) {
     if (word == "untimed") timed = false;
     if (word.starts_with("slack=")) slack = std::stof(word.substr(6));
   }
-  return torch_ck::hopper::sweep(plain, timed, slack);
+  return torch_ck::gpu::hopper::sweep(plain, timed, slack);
 }

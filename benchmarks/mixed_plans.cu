@@ -16,12 +16,12 @@
 #include <string_view>
 #include <vector>
 
-#include "hopper/hopper.h"
-#include "hopper/mixed/mixed.h"
+#include "gpu/hopper/fp8/fp8.h"
+#include "gpu/hopper/mixed/mixed.h"
+#include "gpu/platform/nvidia/check.h"
 #include "sampled_check.cuh"
-#include "tile/cuda/check.h"
 
-namespace torch_ck::hopper::mixed {
+namespace torch_ck::gpu::hopper::mixed {
 namespace {
 
 using enum Format;
@@ -62,7 +62,7 @@ constexpr auto kSchemes = std::to_array<Scheme>({
 constexpr int64_t kRotatedBytes = int64_t{200} << 20;
 constexpr int kSamples = 4096;
 
-void require(cudaError_t status) { tile::check(status, "run the benchmark"); }
+void require(cudaError_t status) { check(status, "run the benchmark"); }
 
 // Roughly Gaussian operands, as power draw and so the clock depend on the data.
 __global__ void fill_operand(void* data, Format format, int64_t count) {
@@ -234,7 +234,7 @@ int sweep(bool timed, float slack) {
 }
 
 }  // namespace
-}  // namespace torch_ck::hopper::mixed
+}  // namespace torch_ck::gpu::hopper::mixed
 
 int main(int argc, char** argv) {
   bool timed = true;
@@ -244,7 +244,7 @@ int main(int argc, char** argv) {
     if (word.starts_with("slack=")) slack = std::stof(word.substr(6));
   }
   try {
-    return torch_ck::hopper::mixed::sweep(timed, slack);
+    return torch_ck::gpu::hopper::mixed::sweep(timed, slack);
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

@@ -5,7 +5,7 @@
 
 #include "core/problem.h"
 
-namespace torch_ck::hopper {
+namespace torch_ck::gpu::hopper {
 
 __device__ inline uint64_t scramble(uint64_t x) {
   x = (x + 1) * 0x9E3779B97F4A7C15;
@@ -46,4 +46,4 @@ static __global__ void count_errors(GemmProblem p, int* errors) {
   if (!close && threadIdx.x == 0) atomicAdd(errors, 1);
 }
 
-}  // namespace torch_ck::hopper
+}  // namespace torch_ck::gpu::hopper

@@ -3,5 +3,5 @@ find_package(GTest REQUIRED)
 
 file(GLOB planner_tests CONFIGURE_DEPENDS cpp/*_test.cpp)
 add_executable(ck_core_tests ${planner_tests})
-target_link_libraries(ck_core_tests PRIVATE ck_core GTest::gtest_main)
+target_link_libraries(ck_core_tests PRIVATE ck_planners GTest::gtest_main)
 add_test(NAME core COMMAND ck_core_tests)

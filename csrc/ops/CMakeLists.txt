@@ -32,7 +32,7 @@ function(add_gpu_backend name targets)
   add_backend(${name} gpu_backend.cpp)
   list(JOIN targets " " targets)
   target_compile_definitions(torch_ck_${name} PRIVATE USE_CUDA TORCH_CK_TARGETS="${targets}")
-  target_link_libraries(torch_ck_${name} PRIVATE ck_tile_${name})
+  target_link_libraries(torch_ck_${name} PRIVATE ck_gpu_${name})
 endfunction()
 
 add_backend(cpu cpu_backend.cpp schemas.cpp)

@@ -5,19 +5,21 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "gpu/mhc/mhc.h"
+#include "gpu/quantize/quantize.h"
+#include "gpu/tile/tile.h"
 #include "ops/backend.h"
 #include "ops/kernels.h"
-#include "tile/mhc.h"
-#include "tile/tile.h"
 
 #ifdef TORCH_CK_HOPPER
-#include "hopper/hopper.h"
-#include "hopper/mixed/mixed.h"
+#include "gpu/hopper/fp8/fp8.h"
+#include "gpu/hopper/mixed/mixed.h"
 #endif
 
 namespace torch_ck::ops::backend {
 namespace {
 
+using namespace gpu;
 using torch::stable::accelerator::DeviceGuard;
 
 void* current_stream(Place place) {
@@ -40,7 +42,7 @@ class Workspace {
 
 template <typename Problem>
 void run_on_tiles(const Problem& problem, Place place) {
-  const DeviceInfo& device = tile::device_info(place.index);
+  const DeviceInfo& device = device_info(place.index);
   const Workspace workspace(tile::workspace_bytes(problem, device), place);
   tile::quant_gemm(problem, device, workspace.data(), current_stream(place));
 }
@@ -60,8 +62,7 @@ bool tile_engine_is_forced() {
 }
 
 bool may_use_wgmma(Place place) {
-  return tile::device_info(place.index).architecture == Architecture::kSm90 &&
-         !tile_engine_is_forced();
+  return device_info(place.index).architecture == Architecture::kSm90 && !tile_engine_is_forced();
 }
 
 template <typename Problem>
@@ -83,7 +84,7 @@ bool try_mixed_wgmma(const GemmProblem& problem, Place place) {
 // Mixed devices are refused before this, so only tensors under the GPU's dispatch key get here.
 void require_device(Place place) {
   const DeviceGuard guard(place.index);
-  tile::device_info(place.index);
+  device_info(place.index);
 }
 
 void run(const GemmProblem& problem, Place place) {
@@ -111,21 +112,21 @@ void run(std::span<const GemmProblem> problems, Place place) {
 
 void run(const QuantizeProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
-  const DeviceInfo& device = tile::device_info(place.index);
-  const Workspace workspace(tile::workspace_bytes(problem, device), place);
-  tile::quantize(problem, device, workspace.data(), current_stream(place));
+  const DeviceInfo& device = device_info(place.index);
+  const Workspace workspace(workspace_bytes(problem, device), place);
+  gpu::quantize(problem, device, workspace.data(), current_stream(place));
 }
 
 void run(const MhcPreProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
-  const DeviceInfo& device = tile::device_info(place.index);
-  const Workspace workspace(tile::workspace_bytes(problem, device), place);
-  tile::mhc_pre(problem, device, workspace.data(), current_stream(place));
+  const DeviceInfo& device = device_info(place.index);
+  const Workspace workspace(workspace_bytes(problem, device), place);
+  mhc_pre(problem, device, workspace.data(), current_stream(place));
 }
 
 void run(const MhcPostProblem& problem, Place place) {
   const DeviceGuard guard(place.index);
-  tile::mhc_post(problem, tile::device_info(place.index), current_stream(place));
+  mhc_post(problem, device_info(place.index), current_stream(place));
 }
 
 }  // namespace torch_ck::ops::backend

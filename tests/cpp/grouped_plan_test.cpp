@@ -1,4 +1,4 @@
-#include "core/grouped_plan.h"
+#include "gpu/tile/grouped_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 
 #include "core/split_k.h"
 
-namespace torch_ck {
+namespace torch_ck::gpu::tile {
 namespace {
 
 constexpr DeviceInfo kMi355{.architecture = Architecture::kGfx950, .processors = 256};
@@ -180,4 +180,4 @@ TEST(ListPlan, PartialSumsStayWithinTheLimit) {
 }
 
 }  // namespace
-}  // namespace torch_ck
+}  // namespace torch_ck::gpu::tile

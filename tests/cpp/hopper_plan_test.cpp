@@ -1,5 +1,5 @@
 // What must hold of any plan, however the cost model is tuned.
-#include "core/hopper_plan.h"
+#include "gpu/hopper/fp8/plan.h"
 
 #include <gtest/gtest.h>
 
@@ -10,7 +10,7 @@
 
 #include "core/split_k.h"
 
-namespace torch_ck::hopper {
+namespace torch_ck::gpu::hopper {
 namespace {
 
 constexpr Device kH100{.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
@@ -122,4 +122,4 @@ TEST(HopperPlan, LeavesToTheTileEngineWhatItCannotRun) {
 }
 
 }  // namespace
-}  // namespace torch_ck::hopper
+}  // namespace torch_ck::gpu::hopper

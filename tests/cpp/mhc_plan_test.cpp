@@ -1,11 +1,11 @@
 // What must hold of any mHC plan, however its costs are tuned.
-#include "core/mhc_plan.h"
+#include "gpu/mhc/plan.h"
 
 #include <gtest/gtest.h>
 
 #include <climits>
 
-namespace torch_ck::mhc {
+namespace torch_ck::gpu::mhc {
 namespace {
 
 constexpr DeviceInfo kH100{.architecture = Architecture::kSm90, .processors = 132};
@@ -56,4 +56,4 @@ TEST(MhcPlan, FoldedGridCoversEveryItemWithinTheLimits) {
 }
 
 }  // namespace
-}  // namespace torch_ck::mhc
+}  // namespace torch_ck::gpu::mhc

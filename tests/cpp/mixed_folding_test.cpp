@@ -1,6 +1,6 @@
 // Emulates how the wgmma kernels multiply a group's scale into 16-bit weights, and holds the
 // products to the exact ones at both ends of each window.
-#include "core/mixed_folding.h"
+#include "gpu/hopper/mixed/folding.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <cmath>
 #include <vector>
 
-namespace torch_ck::hopper::mixed {
+namespace torch_ck::gpu::hopper::mixed {
 namespace {
 
 using enum Format;
@@ -105,4 +105,4 @@ TEST(MixedFolding, RoundingsOfPositiveWeightsMostlyCancel) {
 }
 
 }  // namespace
-}  // namespace torch_ck::hopper::mixed
+}  // namespace torch_ck::gpu::hopper::mixed

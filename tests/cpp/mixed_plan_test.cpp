@@ -1,12 +1,12 @@
 // What must hold of any plan for weight-only quantization or INT8, however the model is tuned.
-#include "core/mixed_plan.h"
+#include "gpu/hopper/mixed/plan.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <cmath>
 
-namespace torch_ck::hopper::mixed {
+namespace torch_ck::gpu::hopper::mixed {
 namespace {
 
 using enum Format;
@@ -134,4 +134,4 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
 }
 
 }  // namespace
-}  // namespace torch_ck::hopper::mixed
+}  // namespace torch_ck::gpu::hopper::mixed

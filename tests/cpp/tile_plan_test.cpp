@@ -1,4 +1,4 @@
-#include "core/tile_plan.h"
+#include "gpu/tile/plan.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 
 #include "core/split_k.h"
 
-namespace torch_ck {
+namespace torch_ck::gpu::tile {
 namespace {
 
 constexpr int kLargest = std::numeric_limits<int>::max();
@@ -208,4 +208,4 @@ TEST(TilePlan, KernelsHaveDistinctNamesAndTwoGpusHaveThemAll) {
 }
 
 }  // namespace
-}  // namespace torch_ck
+}  // namespace torch_ck::gpu::tile

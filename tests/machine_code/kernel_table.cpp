@@ -2,10 +2,12 @@
 #include <iostream>
 #include <utility>
 
-#include "core/tile_plan.h"
+#include "gpu/tile/plan.h"
 
 int main() {
   using namespace torch_ck;
+  using namespace gpu;
+  using namespace tile;
   constexpr std::pair<const char*, Architecture> kFamilies[] = {
       {"gfx90a", Architecture::kGfx90a}, {"gfx942", Architecture::kGfx942},
       {"gfx950", Architecture::kGfx950}, {"gfx11", Architecture::kGfx11},

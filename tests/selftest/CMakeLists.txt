@@ -6,9 +6,9 @@ target_include_directories(ck_selftest PUBLIC ..)
 target_compile_options(ck_selftest PRIVATE -O2)
 
 foreach(backend hip cuda)
-  if(TARGET ck_tile_${backend})
+  if(TARGET ck_gpu_${backend})
     add_executable(selftest_${backend} EXCLUDE_FROM_ALL device.cpp)
-    target_link_libraries(selftest_${backend} PRIVATE ck_selftest ck_tile_${backend})
+    target_link_libraries(selftest_${backend} PRIVATE ck_selftest ck_gpu_${backend})
     set_target_properties(selftest_${backend} PROPERTIES RUNTIME_OUTPUT_DIRECTORY
                                                          ${PROJECT_BINARY_DIR})
   endif()

@@ -4,27 +4,27 @@
 #include <tuple>
 
 #ifdef __HIP_PLATFORM_AMD__
-#include "tile/hip/check.h"
+#include "gpu/platform/amd/check.h"
 #define GPU(name) hip##name
 using DeviceProperties = hipDeviceProp_t;
 #else
-#include "tile/cuda/check.h"
+#include "gpu/platform/nvidia/check.h"
 #define GPU(name) cuda##name
 using DeviceProperties = cudaDeviceProp;
 #endif
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 std::string open_device(int index) {
-  tile::check(GPU(SetDevice)(index), "open the GPU");
+  check(GPU(SetDevice)(index), "open the GPU");
   DeviceProperties properties{};
-  tile::check(GPU(GetDeviceProperties)(&properties, index), "describe the GPU");
+  check(GPU(GetDeviceProperties)(&properties, index), "describe the GPU");
   return properties.name;
 }
 
 void* allocate(size_t bytes) {
   void* address = nullptr;
-  tile::check(GPU(Malloc)(&address, bytes), "allocate memory");
+  check(GPU(Malloc)(&address, bytes), "allocate memory");
   return address;
 }
 
@@ -32,8 +32,8 @@ void* allocate(size_t bytes) {
 void release(void* address) noexcept { std::ignore = GPU(Free)(address); }
 
 void copy(void* to, const void* from, size_t bytes) {
-  tile::check(GPU(DeviceSynchronize)(), "finish a kernel");
-  tile::check(GPU(Memcpy)(to, from, bytes, GPU(MemcpyDefault)), "copy memory");
+  check(GPU(DeviceSynchronize)(), "finish a kernel");
+  check(GPU(Memcpy)(to, from, bytes, GPU(MemcpyDefault)), "copy memory");
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 // Makes the device current and returns its name.
 std::string open_device(int index);
@@ -50,4 +50,4 @@ class Buffer {
   size_t offset_;
 };
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -9,7 +9,7 @@
 #include "selftest/grouped_check.h"
 #include "selftest/selftest.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 using enum Format;
@@ -402,4 +402,4 @@ class CaseList {
 
 std::vector<Case> gemm_cases(const DeviceInfo& device) { return CaseList(device).build(); }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <utility>
 
+#include "gpu/tile/gemm.h"
+#include "gpu/tile/tile.h"
 #include "selftest/numbers.h"
-#include "tile/gemm.h"
-#include "tile/tile.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 std::string compare_element(const GemmSpec& spec, bool exact_sums, double got, const double* a,
@@ -102,7 +102,7 @@ std::string name_of(const GemmSpec& spec) {
                                    "activation-codes",   "edge:non-finite",
                                    "edge:scales",        "edge:tiny-a-scales",
                                    "edge:tiny-b-scales", "edge:extreme-b-scales"};
-  return text(spec.kernel ? torch_ck::name_of(*spec.kernel) : "planned", " ",
+  return text(spec.kernel ? tile::name_of(*spec.kernel) : "planned", " ",
               kData[static_cast<int>(spec.data)], " ", spec.m, "x", spec.n, "x", spec.k,
               " a=", name_of(spec.a), " b=", name_of(spec.b), name_of("a_scale", spec.a_scale),
               name_of("b_scale", spec.b_scale), spec.b_zero ? " b_zero" : "",
@@ -173,4 +173,4 @@ std::string check(const GemmSpec& spec, const DeviceInfo& device, uint64_t seed)
   return check_invariance(spec, gemm.addresses(), result, device);
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -5,10 +5,10 @@
 #include <functional>
 #include <string>
 
-#include "core/tile_plan.h"
+#include "gpu/tile/plan.h"
 #include "selftest/gemm_data.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 std::string name_of(const GemmSpec& spec);
 
@@ -25,4 +25,4 @@ std::string compare(const GemmSpec& spec, TileKernel kernel, Architecture archit
 
 std::string check(const GemmSpec& spec, const DeviceInfo& device, uint64_t seed);
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -5,7 +5,7 @@
 
 #include "selftest/numbers.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 int blocks_along(int extent, int shift) { return ((std::max(extent, 1) - 1) >> shift) + 1; }
@@ -217,4 +217,4 @@ DeviceGemm::DeviceGemm(const GemmSpec& spec, const GemmData& data) : out_(untouc
                 out_.data()};
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

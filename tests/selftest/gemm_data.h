@@ -8,11 +8,13 @@
 #include <vector>
 
 #include "core/problem.h"
-#include "core/tile_kernels.h"
+#include "gpu/tile/kernels.h"
 #include "selftest/device.h"
 #include "selftest/selftest.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
+
+using namespace tile;
 
 // All but kGaussian have exact answers.
 enum class Data : uint8_t {
@@ -135,4 +137,4 @@ class DeviceGemm {
   Addresses addresses_;
 };
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

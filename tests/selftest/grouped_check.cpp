@@ -4,12 +4,12 @@
 #include <cmath>
 #include <map>
 
+#include "gpu/tile/gemm.h"
+#include "gpu/tile/tile.h"
 #include "selftest/gemm_check.h"
 #include "selftest/numbers.h"
-#include "tile/gemm.h"
-#include "tile/tile.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 // The data of each expert that has rows.
@@ -192,4 +192,4 @@ std::string check(const ListSpec& spec, const DeviceInfo& device, uint64_t seed)
   return {};
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

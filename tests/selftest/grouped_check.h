@@ -8,7 +8,7 @@
 
 #include "selftest/gemm_data.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 // Rows that no expert has are full of NaN. Memory exists only from the first expert that has rows
 // to the last, so that reading an empty one at either end is out of bounds.
@@ -30,4 +30,4 @@ std::string name_of(const ListSpec& spec);
 std::string check(const GroupedSpec& spec, const DeviceInfo& device, uint64_t seed);
 std::string check(const ListSpec& spec, const DeviceInfo& device, uint64_t seed);
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
+#include "gpu/tile/tile.h"
 #include "selftest/device.h"
 #include "selftest/selftest.h"
-#include "tile/tile.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 constexpr const char* kUsage =
@@ -23,7 +23,7 @@ struct Options {
 
 int run(const Options& options) {
   const std::string device_name = open_device(options.device);
-  const DeviceInfo& device = tile::device_info(options.device);
+  const DeviceInfo& device = device_info(options.device);
   int count = 0;
   int failures = 0;
   for (const auto& cases : {quantize_cases(device), mhc_cases(device), gemm_cases(device)}) {
@@ -42,10 +42,10 @@ int run(const Options& options) {
 }
 
 }  // namespace
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest
 
 int main(int argc, char** argv) try {
-  torch_ck::selftest::Options options;
+  torch_ck::gpu::selftest::Options options;
   for (int i = 1; i < argc; ++i) {
     const std::string argument = argv[i];
     if (argument == "--device" && i + 1 < argc &&
@@ -54,13 +54,13 @@ int main(int argc, char** argv) try {
     } else if (argument == "--verbose") {
       options.verbose = true;
     } else if (argument.starts_with('-') || !options.filter.empty()) {
-      std::cerr << torch_ck::selftest::kUsage;
+      std::cerr << torch_ck::gpu::selftest::kUsage;
       return argument == "--help" ? 0 : 2;
     } else {
       options.filter = argument;
     }
   }
-  return torch_ck::selftest::run(options);
+  return torch_ck::gpu::selftest::run(options);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -5,12 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "gpu/mhc/mhc.h"
 #include "selftest/device.h"
 #include "selftest/numbers.h"
 #include "selftest/selftest.h"
-#include "tile/mhc.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 using enum Format;
@@ -161,8 +161,8 @@ std::string check_pre(const Shape& shape, const DeviceInfo& device) {
                               .post = post.floats(),
                               .comb = comb.floats(),
                               .layer_input = layer_input.data()};
-  const Buffer workspace(Bytes(tile::workspace_bytes(problem, device), kJunk));
-  tile::mhc_pre(problem, device, workspace.data(), nullptr);
+  const Buffer workspace(Bytes(workspace_bytes(problem, device), kJunk));
+  mhc_pre(problem, device, workspace.data(), nullptr);
 
   for (int token = 0; token < shape.tokens; ++token) {
     const auto own = x.values.begin() + token * k;
@@ -196,13 +196,13 @@ std::string check_post(const Shape& shape, const DeviceInfo& device) {
   const Input post(kFloat32, shape.tokens, n, 0, normal);
   const Input comb(kFloat32, shape.tokens, n * n, 0, normal);
   Result out("out", shape.format, shape.tokens * n * shape.width);
-  tile::mhc_post({.residual = describe(shape, x),
-                  .layer_output = y.data(),
-                  .layer_output_stride = y.stride,
-                  .post = post.floats(),
-                  .comb = comb.floats(),
-                  .out = out.data()},
-                 device, nullptr);
+  mhc_post({.residual = describe(shape, x),
+            .layer_output = y.data(),
+            .layer_output_stride = y.stride,
+            .post = post.floats(),
+            .comb = comb.floats(),
+            .out = out.data()},
+           device, nullptr);
 
   for (int row = 0; row < shape.tokens * n; ++row) {
     const int token = row / n;
@@ -245,4 +245,4 @@ std::vector<Case> mhc_cases(const DeviceInfo& device) {
   return cases;
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

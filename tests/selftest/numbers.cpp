@@ -6,7 +6,7 @@
 #include <limits>
 #include <stdexcept>
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -127,4 +127,4 @@ void write_code(std::vector<uint8_t>& bytes, Format format, int64_t index, uint3
   std::memcpy(&bytes.at(index * size), &code, size);
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

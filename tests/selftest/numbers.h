@@ -6,7 +6,7 @@
 
 #include "core/format.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 const char* name_of(Format format);
 
@@ -23,4 +23,4 @@ double limit_of(Format format);
 uint32_t read_code(const std::vector<uint8_t>& bytes, Format format, int64_t index);
 void write_code(std::vector<uint8_t>& bytes, Format format, int64_t index, uint32_t code);
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gpu/quantize/quantize.h"
 #include "selftest/device.h"
 #include "selftest/numbers.h"
 #include "selftest/selftest.h"
-#include "tile/tile.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 namespace {
 
 using enum Format;
@@ -84,8 +84,8 @@ class QuantizeCheck {
                                      .scale = scale.data(),
                                      .given_scale = given.data(),
                                      .scale_format = variant_.scale_format};
-    const Buffer workspace(Bytes(tile::workspace_bytes(problem, device), kJunk));
-    tile::quantize(problem, device, workspace.data(), nullptr);
+    const Buffer workspace(Bytes(workspace_bytes(problem, device), kJunk));
+    quantize(problem, device, workspace.data(), nullptr);
     return compare(q.download(), scale.download());
   }
 
@@ -218,4 +218,4 @@ std::vector<Case> quantize_cases(const DeviceInfo& device) {
   return cases;
 }
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

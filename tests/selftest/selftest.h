@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "core/device.h"
 #include "core/layout.h"
+#include "gpu/platform/device.h"
 
-namespace torch_ck::selftest {
+namespace torch_ck::gpu::selftest {
 
 struct Case {
   std::string name;
@@ -64,4 +64,4 @@ class Random {
   uint64_t state_;
 };
 
-}  // namespace torch_ck::selftest
+}  // namespace torch_ck::gpu::selftest

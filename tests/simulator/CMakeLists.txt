@@ -18,13 +18,14 @@ cmake_path(SET csrc NORMALIZE ${PROJECT_SOURCE_DIR}/../../csrc)
 # Headers in shadow/ take the place of those that only a GPU compiler can read.
 include_directories(shadow ${csrc} ..)
 
-add_subdirectory(${csrc}/core core)
+add_subdirectory(${csrc}/gpu gpu)
 add_subdirectory(../selftest selftest)
 
 add_library(ck_simulator STATIC instructions.cpp machine.cpp)
 target_compile_options(ck_simulator PRIVATE -O2)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${csrc}/tile/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${csrc}/gpu/quantize/*.cu ${csrc}/gpu/mhc/*.cu
+     ${csrc}/gpu/tile/*.cu ${csrc}/gpu/moe/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 set(sanitizers -fsanitize=address,alignment -fno-sanitize-recover=all)
 
@@ -36,7 +37,7 @@ function(simulate target architecture wave_size)
   target_compile_options(simulate_${target} PRIVATE ${sanitizers} -O1 -gline-tables-only
                          -fno-strict-aliasing -Wno-ignored-attributes -Wno-pass-failed -Wno-psabi)
   target_link_options(simulate_${target} PRIVATE ${sanitizers})
-  target_link_libraries(simulate_${target} PRIVATE ck_simulator ck_selftest ck_core)
+  target_link_libraries(simulate_${target} PRIVATE ck_simulator ck_selftest ck_planners)
   add_test(NAME ${target} COMMAND simulate_${target})
 endfunction()
 

@@ -12,7 +12,7 @@
 // Operands are only bits. On x86, Clang would pass vectors of this type through float and back.
 #define __bf16 uint16_t
 
-namespace torch_ck::tile {
+namespace torch_ck::gpu {
 namespace model {
 
 #ifdef __gfx942__
@@ -213,5 +213,5 @@ inline int __builtin_amdgcn_cvt_pk_bf8_f32(float first, float second, int old, b
   return model::pack_pair(model::kBf8, first, second, old, high);
 }
 
-}  // namespace torch_ck::tile
+}  // namespace torch_ck::gpu
 // NOLINTEND(bugprone-reserved-identifier)

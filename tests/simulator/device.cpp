@@ -4,16 +4,16 @@
 #include <cstring>
 #include <new>
 
-#include "tile/tile.h"
+#include "gpu/platform/device.h"
 
-namespace torch_ck {
+namespace torch_ck::gpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};
 
 }  // namespace
 
-const DeviceInfo& tile::device_info(int /*device*/) {
+const DeviceInfo& device_info(int /*device*/) {
   static constexpr DeviceInfo kDevice = {.architecture = Architecture::SIMULATED_ARCHITECTURE,
                                          .processors = 6};
   return kDevice;
@@ -27,4 +27,4 @@ void selftest::release(void* address) noexcept { operator delete(address, kAlign
 
 void selftest::copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 
-}  // namespace torch_ck
+}  // namespace torch_ck::gpu

@@ -8,7 +8,7 @@
 #include "selftest/numbers.h"
 #include "simulator/machine.h"
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 namespace {
 
 struct ShuffleOperands {
@@ -169,4 +169,4 @@ void multiply_add(const MatrixInstruction& instruction, const void* a, const voi
   execute(run_multiply_add, &operands);
 }
 
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator

@@ -7,7 +7,7 @@
 #include "core/format.h"
 #include "simulator/lane_maps.h"
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 
 // The value of every code of a format of 16 bits or fewer.
 const float* values_of(Format format);
@@ -40,4 +40,4 @@ struct Scales {
 void multiply_add(const MatrixInstruction& instruction, const void* a, const void* b, void* sums,
                   std::optional<Scales> scales = std::nullopt);
 
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator

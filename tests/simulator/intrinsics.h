@@ -1,4 +1,4 @@
-// The primitives of tile/primitives.h on the simulator.
+// The primitives of gpu/platform/primitives.h on the simulator.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 #define CK_KERNEL(threads, blocks)
 #define CK_DEVICE inline
 
-namespace torch_ck::tile {
+namespace torch_ck::gpu {
 
 inline constexpr int kWaveSize = SIMULATED_WAVE_SIZE;
 
@@ -49,4 +49,4 @@ inline void* in_global_memory(void* address) { return address; }
 inline void wait_for_prior_kernel() {}
 inline void release_next_kernel() {}
 
-}  // namespace torch_ck::tile
+}  // namespace torch_ck::gpu

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 
 // AMD's are 16 x 16, and NVIDIA's 16 x 8.
 enum class Family : uint8_t { kMfma, kWmmaGfx11, kWmmaGfx12, kWmmaGfx1250, kMmaSync };
@@ -59,4 +59,4 @@ inline Cell result_cell(Family family, int lane, int element) {
   }
 }
 
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator

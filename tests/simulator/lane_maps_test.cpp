@@ -7,7 +7,7 @@
 #include <iostream>
 #include <string>
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 namespace {
 
 struct Table {
@@ -67,7 +67,7 @@ bool matches(const std::filesystem::path& folder, const Table& table, char matri
 }
 
 }  // namespace
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator
 
 int main(int argc, char** argv) {
   constexpr int kSkipped = 77;
@@ -76,9 +76,9 @@ int main(int argc, char** argv) {
     return kSkipped;
   }
   bool all_match = true;
-  for (const auto& table : torch_ck::simulator::kTables) {
+  for (const auto& table : torch_ck::gpu::simulator::kTables) {
     for (const char matrix : {'A', 'B', 'D'}) {
-      all_match &= torch_ck::simulator::matches(argv[1], table, matrix);
+      all_match &= torch_ck::gpu::simulator::matches(argv[1], table, matrix);
     }
   }
   return all_match ? 0 : 1;

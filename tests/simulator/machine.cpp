@@ -35,7 +35,7 @@ extern "C" __attribute__((visibility("default"))) const char* __asan_default_opt
   return "detect_stack_use_after_return=0:detect_leaks=0:max_redzone=2048:redzone=256";
 }
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 namespace {
 
 constexpr int kMostThreads = 1024;
@@ -124,8 +124,8 @@ void run_block(Block& block, int wave_size, bool backwards) {
 
 }  // namespace
 
-void run_grid(const tile::Launch& launch, int wave_size, const std::function<void()>& kernel) {
-  const tile::Grid& grid = launch.grid;
+void run_grid(const Launch& launch, int wave_size, const std::function<void()>& kernel) {
+  const Grid& grid = launch.grid;
   if (launch.threads < 1 || launch.threads > kMostThreads || launch.threads % wave_size != 0 ||
       std::min({grid.x, grid.y, grid.z}) < 1 || std::max(grid.y, grid.z) > 0xFFFF ||
       int64_t{grid.x} * launch.threads >= int64_t{1} << 32) {
@@ -174,4 +174,4 @@ void fail(const char* reason) {
   std::_Exit(1);
 }
 
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator

@@ -10,17 +10,17 @@
 #include <functional>
 #include <span>
 
-#include "tile/launch_shape.h"
+#include "gpu/platform/launch_shape.h"
 
-namespace torch_ck::simulator {
+namespace torch_ck::gpu::simulator {
 
-void run_grid(const tile::Launch& launch, int wave_size, const std::function<void()>& kernel);
+void run_grid(const Launch& launch, int wave_size, const std::function<void()>& kernel);
 
 // The rest is for a running lane.
 
 struct Position {
   int thread;
-  tile::Grid block;
+  Grid block;
 };
 
 const Position& position();
@@ -39,4 +39,4 @@ void* dynamic_shared_memory();
 
 [[noreturn]] void fail(const char* reason);
 
-}  // namespace torch_ck::simulator
+}  // namespace torch_ck::gpu::simulator

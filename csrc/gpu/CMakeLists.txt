@@ -1,0 +1,16 @@
+# The planners need no GPU toolchain.
+file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp hopper/*/*.cpp)
+add_library(ck_planners STATIC ${planners})
+
+# The same kernels become two libraries. A source has one language in a folder, hence two folders.
+file(GLOB kernel_sources CONFIGURE_DEPENDS quantize/*.cu mhc/*.cu tile/*.cu moe/*.cu)
+
+if(TORCH_CK_CUDA_ARCHITECTURES)
+  add_subdirectory(platform/nvidia)
+endif()
+if(TORCH_CK_HIP_ARCHITECTURES)
+  add_subdirectory(platform/amd)
+endif()
+if("90a" IN_LIST TORCH_CK_CUDA_ARCHITECTURES)
+  add_subdirectory(hopper)
+endif()

@@ -1,0 +1,222 @@
+// AMD's conversions. It has no packed bfloat16 arithmetic, but converts bytes to fp32 at full rate.
+// See convert.h.
+#pragma once
+
+#include "gpu/platform/atom.h"
+
+namespace torch_ck::gpu {
+
+template <uint32_t kSelector>
+CK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
+  constexpr uint32_t kByteSelector = (kSelector & 0xFU) | (kSelector & 0xF0U) << 4 |
+                                     (kSelector & 0xF00U) << 8 | (kSelector & 0xF000U) << 12;
+  return __builtin_amdgcn_perm(high, low, kByteSelector);
+}
+
+template <Math kMath>
+CK_DEVICE uint32_t round_pair(float low, float high) {
+  if constexpr (kMath == Math::kBFloat16) {
+    return encode_bfloat16(low) | encode_bfloat16(high) << 16;
+  } else {
+    return bit_cast<uint32_t>(
+        Vector<_Float16, 2>{static_cast<_Float16>(low), static_cast<_Float16>(high)});
+  }
+}
+
+CK_DEVICE float float16_value(uint32_t code) {
+  return static_cast<float>(bit_cast<_Float16>(static_cast<uint16_t>(code)));
+}
+
+// For values that the format holds exactly, truncation is one instruction.
+template <Math kMath>
+CK_DEVICE uint32_t exact_pair(float low, float high) {
+  if constexpr (kMath == Math::kBFloat16) {
+    return pick_bytes<0x7632>(bit_cast<uint32_t>(low), bit_cast<uint32_t>(high));
+  } else {
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(low, high));
+  }
+}
+
+template <Math kMath>
+inline constexpr float kNibbleDivisor = 1;
+
+// The order of gfx950's own conversion. Its float16 keeps the other, which is quicker for INT4.
+template <Math kMath>
+inline constexpr bool kNibblesComeInOrder =
+    kArchitecture == Architecture::kGfx950 && kMath == Math::kBFloat16;
+
+// The four nibbles in the low halves of `bytes`, less `zero`.
+CK_DEVICE Vector<float, 4> int4_values(uint32_t bytes, uint32_t zero) {
+  const uint32_t nibbles = bytes & 0x0F0F0F0FU;
+  Vector<float, 2> low;
+  Vector<float, 2> high;
+#if defined(__gfx942__) || defined(__gfx950__)
+  // Up to 15, an e4m3 code counts its format's smallest steps.
+  constexpr float kSteps = kArchitecture == Architecture::kGfx942 ? 1024 : 512;
+  low = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), false);
+  high = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), true);
+  low = low * kSteps - static_cast<float>(zero);
+  high = high * kSteps - static_cast<float>(zero);
+#else
+  // A small integer dropped into the mantissa of 2^23 is added to it.
+  constexpr uint32_t kAnchor = 0x4B000000U;
+  low = bit_cast<Vector<float, 2> >(
+      Words<2>{pick_bytes<0x7650>(nibbles, kAnchor), pick_bytes<0x7651>(nibbles, kAnchor)});
+  high = bit_cast<Vector<float, 2> >(
+      Words<2>{pick_bytes<0x7652>(nibbles, kAnchor), pick_bytes<0x7653>(nibbles, kAnchor)});
+  low -= bit_cast<float>(zero | kAnchor);
+  high -= bit_cast<float>(zero | kAnchor);
+#endif
+  return {low[0], low[1], high[0], high[1]};
+}
+
+template <Math kMath>
+CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
+  Words<4> pairs;
+  if constexpr (kMath == Math::kFloat16) {
+    // Nibbles drop into the mantissa of 1024. A byte's upper one stays put, and counts 16-fold.
+    using Pair = Vector<_Float16, 2>;
+    constexpr uint32_t kAnchor = 0x64006400U;
+    const uint32_t anchor = in_vector_register(kAnchor);
+    const auto offset = bit_cast<Pair>(zero << 16 | zero | kAnchor);
+#pragma unroll
+    for (int i = 0; i < 4; i += 2, codes >>= 8) {
+      const auto lower = bit_cast<Pair>((codes & 0x000F000FU) | anchor);
+      const auto upper = bit_cast<Pair>((codes & 0x00F000F0U) | anchor);
+      pairs[i] = bit_cast<uint32_t>(lower - offset);
+      pairs[i + 1] = bit_cast<uint32_t>(upper * _Float16{0.0625} + (_Float16{960} - offset));
+    }
+  } else {
+    const Vector<float, 4> values[2] = {int4_values(codes, zero), int4_values(codes >> 4, zero)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pairs[i] = kNibblesComeInOrder<kMath>
+                     ? exact_pair<kMath>(values[0][i], values[1][i])
+                     : exact_pair<kMath>(values[i % 2][i / 2], values[i % 2][i / 2 + 2]);
+    }
+  }
+  return pairs;
+}
+
+#ifdef __gfx950__
+
+// The values times 2^(exponent - 127).
+template <Math kMath>
+CK_DEVICE Words<4> scaled_fp4(uint32_t codes, uint32_t exponent) {
+  const auto scale = bit_cast<float>(exponent << 23);
+  if constexpr (kMath == Math::kBFloat16) {
+    return {bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 0)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 1)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 2)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 3))};
+  } else {
+    // Nibbles 1 and 3 change places with 4 and 6.
+    const uint32_t differing = (codes ^ codes >> 12) & 0x0000F0F0U;
+    codes ^= differing | differing << 12;
+    return {bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, 0)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, 2)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, 1)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(codes, scale, 3))};
+  }
+}
+
+#else
+
+// The same by the byte permute, which looks the eight magnitudes up, high and low bytes apart.
+// Only bfloat16 takes an exponent other than 127.
+template <Math kMath>
+CK_DEVICE Words<4> scaled_fp4(uint32_t codes, uint32_t exponent) {
+  constexpr bool kBFloat16 = kMath == Math::kBFloat16;
+  constexpr uint32_t kDouble = 0x00800080U;
+  const uint32_t zero_and_half = kBFloat16 ? (exponent - 1) << 23 : 0x38000000U;
+  const uint32_t from_one = kBFloat16 ? exponent * kDouble + 0x00400000U : 0x3E003C00U;
+  const uint32_t from_two = kBFloat16 ? from_one + kDouble : 0x42004000U;
+  const uint32_t from_four = kBFloat16 ? from_two + kDouble : 0x46004400U;
+  Words<4> pairs;
+#pragma unroll
+  for (int odd = 0; odd < 2; ++odd) {
+    const uint32_t magnitudes = codes >> 4 * odd & 0x07070707U;
+    const uint32_t signs = codes << (4 - 4 * odd) & 0x80808080U;
+    const uint32_t high =
+        signs | __builtin_amdgcn_perm(pick_bytes<0x7531>(from_two, from_four),
+                                      pick_bytes<0x7531>(zero_and_half, from_one), magnitudes);
+    const uint32_t low =
+        kBFloat16 ? __builtin_amdgcn_perm(pick_bytes<0x6420>(from_two, from_four),
+                                          pick_bytes<0x6420>(zero_and_half, from_one), magnitudes)
+                  : 0;
+    pairs[odd] = pick_bytes<0x6240>(low, high);
+    pairs[odd + 2] = pick_bytes<0x7351>(low, high);
+  }
+  return pairs;
+}
+
+#endif
+
+template <Math kMath>
+CK_DEVICE Words<4> widen_fp4(uint32_t codes) {
+  return scaled_fp4<kMath>(codes, 127);
+}
+
+CK_DEVICE uint32_t pick_e8m0(uint32_t codes, uint32_t index) { return codes >> 8 * index & 0xFFU; }
+
+// Scales from 2^-63 to 2^64 keep clear of subnormals and NaN.
+CK_DEVICE uint32_t unusual_e8m0(uint32_t scales) { return ~(scales ^ scales << 1) & 0x80808080U; }
+
+template <bool kUsual>
+CK_DEVICE Words<4> widen_mxfp4(uint32_t codes, uint32_t scale, int /*half*/) {
+  constexpr Math kMath = Math::kBFloat16;
+  Words<4> pairs = scaled_fp4<kMath>(codes, (kUsual ? scale : 127) - 2);
+  if constexpr (!kUsual) {
+    const float factor = decode(Format::kE8M0, scale);
+#pragma unroll
+    for (uint32_t& pair : pairs.word) {
+      pair = exact_pair<kMath>(bit_cast<float>(pair << 16) * factor,
+                               bit_cast<float>(pair & 0xFFFF0000U) * factor);
+    }
+  }
+  return pairs;
+}
+
+template <Math kMath>
+CK_DEVICE Words<2> widen_int8(uint32_t codes) {
+  const auto value = [codes](int byte) {
+    return static_cast<float>(static_cast<int8_t>(codes >> 8 * byte));
+  };
+  return {exact_pair<kMath>(value(0), value(1)), exact_pair<kMath>(value(2), value(3))};
+}
+
+template <Math kMath>
+CK_DEVICE Words<2> widen_fp8(uint32_t codes) {
+#ifdef __gfx950__
+  if constexpr (kMath == Math::kBFloat16) {
+    return {bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, false)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, true))};
+  } else {
+    return {bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, 1.0F, false)),
+            bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, 1.0F, true))};
+  }
+#else
+  const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(codes), false);
+  const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(codes), true);
+  return {exact_pair<kMath>(low[0], low[1]), exact_pair<kMath>(high[0], high[1])};
+#endif
+}
+
+// A permute picks among eight bytes, so the code's top bit chooses between two of them.
+CK_DEVICE Words<2> look_up_nibbles(uint32_t codes, const Words<4>& table) {
+  const auto look_up = [&table](uint32_t nibbles) {
+    const uint32_t index = nibbles & 0x07070707U;
+    return __builtin_amdgcn_perm(__builtin_amdgcn_perm(table[3], table[2], index),
+                                 __builtin_amdgcn_perm(table[1], table[0], index),
+                                 (nibbles >> 1 & 0x04040404U) | 0x03020100U);
+  };
+  return {look_up(codes), look_up(codes >> 4)};
+}
+
+// Of every eight elements, the even ones come first.
+CK_DEVICE Chunk in_lookup_order(const Chunk& bytes) {
+  return {pick_bytes<0x6420>(bytes[0], bytes[1]), pick_bytes<0x7531>(bytes[0], bytes[1]),
+          pick_bytes<0x6420>(bytes[2], bytes[3]), pick_bytes<0x7531>(bytes[2], bytes[3])};
+}
+
+}  // namespace torch_ck::gpu

@@ -1,0 +1,68 @@
+// Devices and launches through the HIP runtime.
+#include "gpu/platform/runtime.h"
+
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include "gpu/platform/amd/check.h"
+#include "gpu/platform/device.h"
+#include "gpu/platform/per_device.h"
+
+namespace torch_ck::gpu {
+namespace {
+
+// "gfx942:sramecc+:xnack-" becomes "gfx942".
+std::string without_features(const std::string& target) {
+  return target.substr(0, target.find(':'));
+}
+
+// cmake/hip.cmake admits the same targets.
+std::optional<Architecture> architecture_of(std::string_view target) {
+  if (target == "gfx90a") return Architecture::kGfx90a;
+  if (target == "gfx942") return Architecture::kGfx942;
+  if (target == "gfx950") return Architecture::kGfx950;
+  if (target.starts_with("gfx110") || target.starts_with("gfx115")) return Architecture::kGfx11;
+  if (target.starts_with("gfx120")) return Architecture::kGfx12;
+  if (target == "gfx1250") return Architecture::kGfx1250;
+  return std::nullopt;
+}
+
+bool is_built(const std::string& target) {
+  std::istringstream built(TORCH_CK_TARGETS);
+  for (std::string name; built >> name;) {
+    if (without_features(name) == target) return true;
+  }
+  return false;
+}
+
+// Goes by name, because some HIP releases abort when asked about a kernel that they cannot load.
+DeviceInfo find_device(int device) {
+  hipDeviceProp_t properties{};
+  check(hipGetDeviceProperties(&properties, device), "describe the GPU");
+  const std::string target = without_features(properties.gcnArchName);
+  const std::optional<Architecture> architecture = architecture_of(target);
+  if (architecture && is_built(target)) {
+    return {.architecture = *architecture, .processors = properties.multiProcessorCount};
+  }
+  const std::string remedy =
+      architecture
+          ? "reinstall it from source with PYTORCH_ROCM_ARCH=" + target + " in the environment"
+          : "torch_ck needs gfx90a, gfx942, gfx950, gfx110x, gfx115x, gfx120x or gfx1250";
+  throw std::runtime_error("torch_ck was built for " TORCH_CK_TARGETS ", but GPU " +
+                           std::to_string(device) + " is a " + target + "; " + remedy);
+}
+
+}  // namespace
+
+const DeviceInfo& device_info(int device) { return per_device<find_device>(device); }
+
+void launch_kernel(const void* kernel, const Launch& launch, void** arguments) {
+  const dim3 grid(launch.grid.x, launch.grid.y, launch.grid.z);
+  check(hipLaunchKernel(kernel, grid, dim3(launch.threads), arguments, launch.shared_bytes,
+                        static_cast<hipStream_t>(launch.stream)),
+        "launch a kernel");
+}
+
+}  // namespace torch_ck::gpu

@@ -1,0 +1,235 @@
+// From a wave's sums to the output: the scales that do not vary along K, the bias, and vector
+// stores straight from registers.
+#pragma once
+
+#include "gpu/platform/convert.h"
+#include "gpu/tile/work.h"
+
+namespace torch_ck::gpu::tile {
+
+struct alignas(16) KeptWork {
+  Work work;
+  RowPermutation permutation;
+};
+
+// Lives in shared memory. It is filled before the main loop, which hides the loads.
+//
+// With kKeepsWork it also carries the Work through the main loop, which spares the registers that
+// NVIDIA and CDNA lack. RDNA has scalar registers for it, and lacks vector ones in the epilogue.
+template <int kTokens, int kRows, bool kKeepsWork = is_nvidia(kArchitecture) || kWaveSize == 64>
+struct alignas(16) FinalFactors {
+  // Each part is a whole number of waves long, so that a wave decodes one format at a time.
+  static constexpr int kRowScales = round_up(kTokens, kWaveSize);
+  static constexpr int kBiases = kRowScales + round_up(kRows, kWaveSize);
+  static constexpr int kCount = kBiases + round_up(kRows, kWaveSize);
+
+  float values[kCount];              // the tokens' scales come first
+  Words<sizeof(KeptWork) / 4> kept;  // shared memory takes no type with a constructor
+
+  // A barrier must follow. `scales_applied` says that the main loop applies every scale.
+  CK_DEVICE void fill(const GemmProblem& problem, const Work& work, int threads,
+                      bool scales_applied = false) {
+    if (kKeepsWork && thread_id() == 0) {
+      kept = bit_cast<decltype(kept)>(KeptWork{work, problem.b.permutation});
+    }
+#pragma unroll 1
+    for (int first = wave_id() * kWaveSize; first < kCount; first += threads) {
+      const bool is_token = first < kRowScales;
+      const bool is_bias = first >= kBiases;
+      // Choosing among whole structs would move them to scratch memory.
+      const auto pick = [=](auto token, auto row, auto bias) {
+        return is_token ? token : is_bias ? bias : row;
+      };
+      const BlockValues& a = problem.a_scale;
+      const BlockValues& b = problem.b_scale;
+      const BlockValues& bias = problem.bias;
+      BlockValues source{.data = pick(a.data, b.data, bias.data),
+                         .row_stride = pick(a.row_stride, b.row_stride, bias.row_stride),
+                         .format = pick(a.format, b.format, bias.format),
+                         .row_shift = pick(a.row_shift, b.row_shift, bias.row_shift),
+                         .k_shift = pick(a.k_shift, b.k_shift, bias.k_shift)};
+      if (is_bias ? !work.adds_bias : scales_applied || source.varies_along_k()) {
+        source.data = nullptr;
+      }
+      const int i = first + lane_id();
+      const uint32_t row =
+          is_token ? clamped_token(work, i)
+                   : clamped_column(problem.b, work, i - (is_bias ? kBiases : kRowScales));
+      values[i] = source.at(static_cast<int>(row), 0, is_bias ? 0.0F : 1.0F);
+    }
+  }
+};
+
+// Writes `values` to a whole number of aligned vectors.
+template <int kCount>
+CK_DEVICE void store_vectors(void* address, Format format, const float (&values)[kCount]) {
+  if (format == Format::kFloat32) {
+    Words<kCount> words;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) words[i] = bit_cast<uint32_t>(values[i]);
+    *static_cast<Words<kCount>*>(address) = words;
+    return;
+  }
+  Words<kCount / 2> pairs;
+  if (format == Format::kBFloat16) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      pairs[i] = round_pair<Math::kBFloat16>(values[2 * i], values[2 * i + 1]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      pairs[i] = round_pair<Math::kFloat16>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+  *static_cast<Words<kCount / 2>*>(address) = pairs;
+}
+
+// Moves every element one place down. A rolled loop can then take element 0 each time, where an
+// index would send the array to scratch memory.
+template <typename T, int kCount>
+CK_DEVICE void shift_down(T (&array)[kCount]) {
+#pragma unroll
+  for (int i = 0; i + 1 < kCount; ++i) array[i] = array[i + 1];
+}
+
+// A lane's results for one token.
+template <int kRowTiles>
+struct TokenSums {
+  float value[kRowTiles * Lanes::kRun];
+};
+
+// A lane's results for all of its tokens.
+template <int kTokens, int kRowTiles>
+struct WaveSums {
+  static constexpr int kLaneTokens = kTokens / Lanes::kTokens * Lanes::kResultTokens;
+  static constexpr int kLaneRows = kRowTiles * Lanes::kRun;
+
+  TokenSums<kRowTiles> tokens[kLaneTokens];
+
+  CK_DEVICE float& at(int token_tile, int row_tile, int result) {
+    return tokens[token_tile * Lanes::kResultTokens + result % Lanes::kResultTokens]
+        .value[row_tile * Lanes::kRun + result / Lanes::kResultTokens];
+  }
+
+  // Fused by name, so that every row of a tile is rounded alike whatever the compiler prefers.
+  CK_DEVICE void add(int token_tile, int row_tile, int result, float partial, float scale) {
+    float& sum = at(token_tile, row_tile, result);
+    sum = __builtin_fmaf(partial, scale, sum);
+  }
+
+  // `first_row` is the wave's, within the block.
+  template <int kRows, bool kKeepsWork>
+  CK_DEVICE void store(const FinalFactors<kTokens, kRows, kKeepsWork>& factors,
+                       RowPermutation permutation, Work work, int first_row) {
+    if constexpr (kKeepsWork) {
+      const auto kept = bit_cast<KeptWork>(factors.kept);
+      work = kept.work;
+      work.out.data = in_global_memory(work.out.data);
+      permutation = kept.permutation;
+    }
+    first_row += Lanes::result_row();
+    apply(factors, first_row);
+    const TileOrder order{permutation};
+    const uint32_t row = work.first_row + first_row;
+    const int bytes = size_of(work.out.format);
+    const bool vectors_fit = order.column(row + row_of(kLaneRows - 1)) < work.column_end &&
+                             is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
+    if (vectors_fit && permutation.log2_repeats < kRowTiles) {
+      // One choice for all stores. A decode tile would spend longer on branches than on storing.
+      const auto store_as = [&](Format format) {
+        if (kRowTiles == 2 && !permutation.is_identity()) {
+          store_wide(work, format, order.column(row), true);
+        } else {
+          store_wide(work, format, order.column(row), false);
+        }
+      };
+      if (work.out.format == Format::kFloat32) {
+        store_as(Format::kFloat32);
+      } else if (work.out.format == Format::kBFloat16) {
+        store_as(Format::kBFloat16);
+      } else {
+        store_as(Format::kFloat16);
+      }
+    } else {
+      store_each(work, order, row);
+    }
+  }
+
+ private:
+  static CK_DEVICE int token_of(int index) {
+    return index / Lanes::kResultTokens * Lanes::kTokens + Lanes::result_token() +
+           index % Lanes::kResultTokens;
+  }
+
+  static CK_DEVICE int row_of(int index) {
+    return index / Lanes::kRun * kTileRows + index % Lanes::kRun;
+  }
+
+  template <typename Factors>
+  CK_DEVICE void apply(const Factors& factors, int first_row) {
+#pragma unroll
+    for (int t = 0; t < kLaneTokens; ++t) {
+      const float token_scale = factors.values[token_of(t)];
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        const int row = first_row + row_of(r);
+        const float scale = token_scale * factors.values[Factors::kRowScales + row];
+        tokens[t].value[r] =
+            __builtin_fmaf(tokens[t].value[r], scale, factors.values[Factors::kBiases + row]);
+      }
+    }
+  }
+
+  // Each row tile gives a lane one run of columns. With two repeats of permuteN, two tiles
+  // interleave into one run of twice the length.
+  CK_DEVICE void store_wide(const Work& work, Format format, uint32_t column,
+                            bool interleaved) const {
+    static_assert(kRowTiles <= 2);
+    const Output& out = work.out;
+    const int bytes = size_of(format);
+    const uint32_t first_token = work.first_token + token_of(0);
+    uint8_t* const first = static_cast<uint8_t*>(out.data) +
+                           (work.out_origin + first_token * out.row_stride + column) * bytes;
+#pragma unroll
+    for (int t = 0; t < kLaneTokens; ++t) {
+      const int step = token_of(t) - token_of(0);
+      if (first_token + step >= work.token_end) break;
+      uint8_t* const address = first + step * out.row_stride * bytes;
+      const auto& values = tokens[t].value;
+      if (kRowTiles == 2 && interleaved) {
+        float run[kLaneRows];
+#pragma unroll
+        for (int i = 0; i < kLaneRows; ++i)
+          run[i] = values[i % kRowTiles * Lanes::kRun + i / kRowTiles];
+        store_vectors(address, format, run);
+        continue;
+      }
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        float run[Lanes::kRun];
+#pragma unroll
+        for (int i = 0; i < Lanes::kRun; ++i) run[i] = values[tile * Lanes::kRun + i];
+        store_vectors(address + tile * kTileRows * bytes, format, run);
+      }
+    }
+  }
+
+  // For ragged edges, unaligned outputs and the other permutations.
+  CK_DEVICE void store_each(const Work& work, TileOrder order, uint32_t row) {
+#pragma unroll 1
+    for (int t = 0; t < kLaneTokens && work.first_token + token_of(t) < work.token_end; ++t) {
+      const int64_t origin =
+          work.out_origin + (work.first_token + token_of(t)) * work.out.row_stride;
+#pragma unroll 1
+      for (int r = 0; r < kLaneRows; ++r) {
+        const uint32_t column = order.column(row + row_of(r));
+        if (column < work.column_end) work.out.store(0, origin + column, tokens[0].value[0]);
+        shift_down(tokens[0].value);
+      }
+      shift_down(tokens);
+    }
+  }
+};
+
+}  // namespace torch_ck::gpu::tile

@@ -1,0 +1,229 @@
+// Scales and zero points that vary along K. Like activations, they are fetched into registers one
+// stage ahead and then go to shared memory.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/tile/staging.h"
+
+namespace torch_ck::gpu::tile {
+
+// The scales or zero points of `kCount` tokens or rows, for every group of a stage. Each is a
+// byte if `kAreBytes`.
+template <typename C, int kCount, bool kAreBytes>
+class GroupValueStage {
+  static constexpr int kGroups = C::kStageDepth / C::kGroup;
+  static constexpr int kIndexStep = C::kThreads / kGroups;
+  static constexpr int kLoads = ceil_div(kCount, kIndexStep);
+  static_assert(C::kThreads % kGroups == 0);
+
+ public:
+  // The padding keeps the groups of one row, which neighbouring threads write, in separate banks.
+  struct alignas(16) Floats {
+    float values[kGroups][round_up(kCount, 4) + (kGroups > 1 ? 4 : 0)];
+  };
+
+  // Zero points stay as they are.
+  struct alignas(16) Bytes {
+    uint8_t codes[kCount][kGroups];
+  };
+
+  using Buffer = std::conditional_t<kAreBytes, Bytes, Floats>;
+
+  // `row_of` maps an index to the token or column that it stands for. Unless `is_used`, nothing is
+  // fetched or committed.
+  template <typename RowOf>
+  CK_DEVICE GroupValueStage(const BlockValues& source, bool is_used, RowOf row_of)
+      : format_(source.format),
+        bytes_(!is_used    ? 0
+               : kAreBytes ? 1
+                           : size_of(source.format)),
+        k_shift_(source.k_shift),
+        k_stride_(pinned(static_cast<uint32_t>(source.k_stride * bytes_))) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int64_t first = (row_of(index(i)) >> source.row_shift) * source.row_stride * bytes_;
+      rows_[i] = pinned(static_cast<const uint8_t*>(source.data) + first);
+    }
+  }
+
+  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
+    if (bytes_ == 0 || !takes_part()) return;
+    const uint64_t offset =
+        uint64_t{lesser(stage_k + group() * C::kGroup, k_end - 1) >> k_shift_} * k_stride_;
+    if (kAreBytes || bytes_ == 1) {
+      load<uint8_t>(offset);
+    } else if (bytes_ == 2) {
+      load<uint16_t>(offset);
+    } else {
+      load<uint32_t>(offset);
+    }
+  }
+
+  CK_DEVICE void fill_if_unused(Floats& buffer) const {
+    if (bytes_ == 0 && takes_part()) store(buffer, [](uint32_t /*code*/) { return 1.0F; });
+  }
+
+  CK_DEVICE void commit(Floats& buffer) const {
+    if (bytes_ == 0 || !takes_part()) return;
+    if constexpr (C::kTakesFp8Scales) {
+      if (is_fp8(format_)) {
+        store(buffer,
+              [](uint32_t code) { return float16_value(widen_fp8<Math::kFloat16>(code)[0]); });
+        return;
+      }
+    }
+    if (format_ == Format::kFloat16) {
+      store(buffer, [](uint32_t code) { return float16_value(code); });
+    } else if (bytes_ == 1) {
+      store(buffer, [](uint32_t code) {
+        // E8M0's code 0 is subnormal in fp32. Its 255 becomes infinity, and from that NaN.
+        const auto value = bit_cast<float>(greater(code << 23, 1U << 22));
+        return value * 0 + value;
+      });
+    } else {
+      const int shift = 32 - 8 * bytes_;
+      store(buffer, [shift](uint32_t code) { return bit_cast<float>(code << shift); });
+    }
+  }
+
+  CK_DEVICE void commit(Bytes& buffer) const {
+    if (bytes_ == 0 || !takes_part()) return;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      buffer.codes[index(i)][group()] = static_cast<uint8_t>(codes_[i]);
+    }
+  }
+
+ private:
+  static CK_DEVICE int group() { return thread_id() % kGroups; }
+  static CK_DEVICE int index(int load) { return thread_id() / kGroups + load * kIndexStep; }
+  static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || index(0) < kCount; }
+
+  template <typename Code>
+  CK_DEVICE void load(uint64_t offset) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) codes_[i] = *reinterpret_cast<const Code*>(rows_[i] + offset);
+  }
+
+  template <typename ValueOf>
+  CK_DEVICE void store(Floats& buffer, ValueOf value_of) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) buffer.values[group()][index(i)] = value_of(codes_[i]);
+  }
+
+  Format format_;
+  int bytes_;
+  int k_shift_;
+  uint32_t k_stride_;  // in bytes
+  const uint8_t* rows_[kLoads];
+  uint32_t codes_[kLoads] = {};
+};
+
+// The E8M0 scales of the block's rows if `kOfRows`, and else of its tokens. Those of a step are one
+// load where they lie side by side.
+template <typename C, bool kOfRows>
+class MicroscaleStage {
+  static constexpr int kStageSteps = C::kWavesK * C::kSteps;
+  // Each wave fetches the scales of its own weights. Those of the tokens are shared out.
+  static constexpr int kThreads = kOfRows ? kWaveSize : C::kThreads;
+  static constexpr int kCount = kOfRows ? C::kRowTiles * kTileRows : C::kTokens;
+  static constexpr int kSteps = kOfRows ? C::kSteps : kStageSteps;
+  static constexpr int kIndexStep = kThreads / kSteps;
+  static constexpr int kLoads = ceil_div(kCount, kIndexStep);
+  static constexpr int kGroups = C::kStep / C::kGroup;
+  static constexpr int kGroupShift = 5;
+  // To join single bytes is to wait for them. Putting that off until commit() makes AMD's compiler
+  // wait even where they were never loaded, and AMD seldom needs them.
+  static constexpr bool kJoinsLate = !kLoadsAnyAddress;
+  using Packed = std::conditional_t<kGroups == 4, uint32_t, uint16_t>;
+  static_assert(kThreads % kSteps == 0 && C::kGroup == 1 << kGroupShift);
+
+ public:
+  // The padding keeps the steps of one row, which neighbouring threads write, in separate banks.
+  struct alignas(16) Buffer {
+    Words<1> words[kStageSteps][(kOfRows ? C::kRows : kCount) + (kSteps > 1 ? 32 / kSteps : 0)];
+
+    [[nodiscard]] CK_DEVICE const uint8_t* codes(int step, int index) const {
+      return reinterpret_cast<const uint8_t*>(&words[step][index]);
+    }
+  };
+
+  template <typename RowOf>
+  CK_DEVICE MicroscaleStage(const BlockValues& source, bool /*is_used*/, RowOf row_of)
+      : takes_words_(source.k_shift == kGroupShift && source.k_stride == 1 &&
+                     (kLoadsAnyAddress ||
+                      (is_aligned(source.data, kGroups) && source.row_stride % kGroups == 0))),
+        k_shift_(source.k_shift),
+        k_stride_(pinned(static_cast<uint32_t>(source.k_stride))) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      rows_[i] = pinned(static_cast<const uint8_t*>(source.data) +
+                        (row_of(index(i)) >> source.row_shift) * source.row_stride);
+    }
+  }
+
+  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
+    if (!takes_part()) return;
+    uint32_t k = stage_k + step() * C::kStep;
+    if (k >= k_end) k = 0;  // any scale of the same row will do there
+    came_packed_ = takes_words_ && k + C::kStep <= k_end;
+    if (__builtin_expect(came_packed_, true)) {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        codes_[i][0] = load_whole<Packed>(rows_[i] + (k >> kGroupShift));
+      }
+      return;
+    }
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const uint64_t offset =
+          uint64_t{lesser(k + group * C::kGroup, k_end - 1) >> k_shift_} * k_stride_;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) codes_[i][group] = rows_[i][offset];
+    }
+    if constexpr (!kJoinsLate) {
+#pragma unroll
+      for (auto& codes : codes_) codes[0] |= upper_bytes(codes);
+    }
+  }
+
+  CK_DEVICE void commit(Buffer& buffer) const {
+    if (!takes_part()) return;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) buffer.words[step()][index(i)] = {word(i)};
+  }
+
+  // Whether widen_mxfp4() may take its quick way with all that the wave has fetched.
+  [[nodiscard]] CK_DEVICE bool are_usual() const {
+    uint32_t unusual = 0;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) unusual |= unusual_e8m0(word(i));
+    return all_lanes(!takes_part() || static_cast<Packed>(unusual) == 0);
+  }
+
+ private:
+  static CK_DEVICE int thread() { return kOfRows ? lane_id() : thread_id(); }
+  static CK_DEVICE int step() { return (kOfRows ? C::wave_k() * kSteps : 0) + thread() % kSteps; }
+  static CK_DEVICE int index(int load) {
+    return (kOfRows ? C::first_wave_row() : 0) + thread() / kSteps + load * kIndexStep;
+  }
+  static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || thread() / kSteps < kCount; }
+
+  static CK_DEVICE uint32_t upper_bytes(const uint32_t (&codes)[4]) {
+    return codes[1] << 8 | codes[2] << 16 | codes[3] << 24;
+  }
+
+  [[nodiscard]] CK_DEVICE uint32_t word(int load) const {
+    return codes_[load][0] | (kJoinsLate && !came_packed_ ? upper_bytes(codes_[load]) : 0);
+  }
+
+  bool takes_words_;
+  int k_shift_;
+  uint32_t k_stride_;
+  const uint8_t* rows_[kLoads];
+  uint32_t codes_[kLoads][4] = {};
+  bool came_packed_ = false;
+};
+
+}  // namespace torch_ck::gpu::tile

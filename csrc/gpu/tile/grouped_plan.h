@@ -1,0 +1,47 @@
+// Plans the tile engine's grouped GEMMs and lists. Pure functions that never see the offsets.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "core/grouped.h"
+#include "gpu/tile/plan.h"
+
+namespace torch_ck::gpu::tile {
+
+struct GroupedPlan {
+  TilePlan tiles;  // its panels cut across the experts
+  int blocks = 0;  // which share out each panel's tiles
+};
+
+// As if the tokens were spread evenly. With batch_invariant, the kernel and split of a dense GEMM.
+GroupedPlan plan_groups(const GroupedProblem& problem, const DeviceInfo& device);
+
+// The same for one kernel, which can_run() every expert.
+GroupedPlan plan_groups(const GroupedProblem& problem, const DeviceInfo& device, TileKernel kernel);
+
+// Problems that run side by side. They have one kernel and the same formats, and their partial sums
+// lie one after another. Each is a single panel, unless it is alone.
+struct ListLaunch {
+  struct Member {
+    size_t index;  // in the list
+    TilePlan plan;
+  };
+
+  std::vector<Member> members;  // those with the longest slices first
+  int most_blocks = 1 << 20;
+
+  [[nodiscard]] size_t partial_bytes() const;
+};
+
+// One launch, unless the problems need different kernels or too many partial sums.
+using ListPlan = std::vector<ListLaunch>;
+
+ListPlan plan_list(std::span<const GemmProblem> problems, const DeviceInfo& device);
+
+// The same for one kernel, which can_run() every problem.
+ListPlan plan_list(std::span<const GemmProblem> problems, const DeviceInfo& device,
+                   TileKernel kernel);
+
+}  // namespace torch_ck::gpu::tile

@@ -1,0 +1,172 @@
+// The block pipeline, for every recipe, tile and GPU.
+//
+// A block walks its slice of K in stages. While it multiplies one stage, the loads of the next are
+// in flight. Activations and scales pass through two buffers in shared memory, which needs one
+// barrier a stage; weights go straight to the registers of the wave that uses them. The products of
+// each scale group are summed apart, then scaled and added in fp32.
+#pragma once
+
+#include "gpu/tile/multiply.h"
+
+namespace torch_ck::gpu::tile {
+
+// The weights that a decode block asks of the L2 cache while the kernel before it still runs. More
+// than this only gets in that kernel's way.
+inline constexpr int kPrefetchWeights = 32768;
+
+template <typename C>
+class Pipeline {
+  static constexpr bool kHardwareScales = C::kScaling == Scaling::kHardware;
+
+  using Buffer = StageBuffer<C>;
+  using Weights = WeightStage<C>;
+  using Codes = typename Weights::Codes;
+  using Sums = typename Multiplier<C>::Sums;
+
+  // The sums of the waves that lie further along K than the first.
+  struct Exchange {
+    static constexpr int kSlots = C::kWavesK > 1 ? Sums::kLaneTokens* Sums::kLaneRows : 1;
+    float sums[greater(C::kWavesK - 1, 1)][kSlots][C::kWavesN * kWaveSize];
+  };
+
+  struct Shared {
+    union {
+      Buffer buffers[2];
+      Exchange exchange;
+    };
+    FinalFactors<C::kTokens, C::kRows> factors;
+    WideningTable<C::kMath> tables[C::kWidensBytes || C::kWidensActivations ? 2 : 1];
+  };
+
+ public:
+  CK_DEVICE Pipeline(const GemmProblem& problem, const Work& work)
+      : problem_(problem),
+        work_(work),
+        shared_(shared<Shared>()),
+        activations_(problem.a, work),
+        weights_(problem.b, work),
+        token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
+                      [&](int token) { return clamped_token(work, token); }),
+        row_scales_(problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
+                    [&](int i) { return clamped_column(problem.b, work, i * C::kRowsToAScale); }),
+        zeros_(problem.b_zero, problem.b_zero.present(),
+               [&](int row) { return clamped_column(problem.b, work, row); }) {}
+
+  CK_DEVICE void run() {
+    constexpr uint32_t kAhead = C::kTokens > 16 ? 0 : kPrefetchWeights / C::kRows;
+    release_next_kernel();
+    if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, kAhead);
+    fill_constants();
+    wait_for_prior_kernel();
+
+    Codes codes;
+    fetch(work_.k_begin, codes);
+    shared_.factors.fill(problem_, work_, C::kThreads, kHardwareScales);
+    multiplier_.run(problem_, shared_.tables[0], [&](auto multiply) { walk(codes, multiply); });
+
+    if constexpr (C::kWavesK > 1) add_across_waves();
+    if (C::wave_k() == 0) {
+      multiplier_.sums.store(shared_.factors, problem_.b.permutation, work_, C::first_wave_row());
+    }
+  }
+
+ private:
+  CK_DEVICE void fill_constants() {
+    if constexpr (!C::kMicroscaled) {
+#pragma unroll
+      for (Buffer& buffer : shared_.buffers) {
+        if constexpr (C::kHasTokenScales) token_scales_.fill_if_unused(buffer.token_scales);
+        row_scales_.fill_if_unused(buffer.row_scales);
+      }
+    }
+    if constexpr (C::kWidensBytes) {
+      if (needs_table(problem_.b.format)) shared_.tables[0].fill(problem_.b.format, C::kThreads);
+    }
+    if constexpr (C::kWidensActivations) {
+      if (needs_table(problem_.a.format)) shared_.tables[1].fill(problem_.a.format, C::kThreads);
+      block_barrier();
+    }
+  }
+
+  // `codes` are those of the first stage.
+  template <typename Multiply>
+  CK_DEVICE void walk(Codes& codes, Multiply multiply) {
+    int parity = 0;
+#pragma unroll 1
+    for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kStageDepth, parity ^= 1) {
+      Buffer& buffer = shared_.buffers[parity];
+      commit(buffer);
+      WaveStage<C> stage{.codes = codes, .left = work_.k_end - k};
+      if constexpr (C::kScaling == Scaling::kFolded) {
+        stage.scales_are_usual = row_scales_.are_usual();
+      }
+      // A fetch past the end is harmless, and to a large tile cheaper than a branch.
+      if (C::kTokens > 16 || k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth, codes);
+      // This also keeps the next commit from the other buffer until every wave has left it.
+      block_barrier();
+      multiply(buffer, stage);
+    }
+  }
+
+  CK_DEVICE void fetch(uint32_t k, Codes& codes) {
+    weights_.fetch(k, work_.k_end, codes);
+    activations_.fetch(k, work_.k_end);
+    if constexpr (C::kHasTokenScales) token_scales_.fetch(k, work_.k_end);
+    row_scales_.fetch(k, work_.k_end);
+    if constexpr (C::kHasZeros) zeros_.fetch(k, work_.k_end);
+  }
+
+  CK_DEVICE void commit(Buffer& buffer) const {
+    if constexpr (C::kWidensActivations) {
+      with_byte_widener(problem_.a.format, shared_.tables[1], [&](auto widen) {
+        activations_.commit(buffer.activations, [&](const Words<2>& codes) {
+          Chunk chunk;
+          chunk.set_part(0, widen(codes[0]));
+          chunk.set_part(1, widen(codes[1]));
+          return chunk;
+        });
+      });
+    } else {
+      activations_.commit(buffer.activations, [](const Chunk& chunk) { return chunk; });
+    }
+    if constexpr (C::kHasTokenScales) token_scales_.commit(buffer.token_scales);
+    row_scales_.commit(buffer.row_scales);
+    if constexpr (C::kHasZeros) zeros_.commit(buffer.zeros);
+  }
+
+  // In a fixed order, into the first wave along K.
+  CK_DEVICE void add_across_waves() {
+    const int lane = C::wave_n() * kWaveSize + lane_id();
+    const auto sum = [&](int slot) -> float& {
+      return multiplier_.sums.tokens[slot / Sums::kLaneRows].value[slot % Sums::kLaneRows];
+    };
+    block_barrier();  // the exchange lies over the buffers
+    if (C::wave_k() > 0) {
+#pragma unroll
+      for (int slot = 0; slot < Exchange::kSlots; ++slot) {
+        shared_.exchange.sums[C::wave_k() - 1][slot][lane] = sum(slot);
+      }
+    }
+    block_barrier();
+    if (C::wave_k() > 0) return;
+#pragma unroll 1
+    for (int wave = 0; wave < C::kWavesK - 1; ++wave) {
+#pragma unroll
+      for (int slot = 0; slot < Exchange::kSlots; ++slot) {
+        sum(slot) += shared_.exchange.sums[wave][slot][lane];
+      }
+    }
+  }
+
+  const GemmProblem& problem_;
+  const Work& work_;
+  Shared& shared_;
+  ActivationStage<C> activations_;
+  Weights weights_;
+  typename Buffer::TokenScales token_scales_;
+  typename Buffer::RowScales row_scales_;
+  typename Buffer::Zeros zeros_;
+  Multiplier<C> multiplier_;
+};
+
+}  // namespace torch_ck::gpu::tile

@@ -1,0 +1,52 @@
+// Chooses the tile engine's kernel and split for a problem. Pure functions, so no GPU is needed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+#include "gpu/platform/device.h"
+#include "gpu/tile/kernels.h"
+
+namespace torch_ck::gpu::tile {
+
+inline constexpr size_t kWorkspaceLimit = 64'000'000;
+
+// Panels start on a multiple of this many columns, which every tile and permuteN run divides.
+inline constexpr int kPanelColumnUnit = 256;
+
+// The output is computed one panel after another, so that neither the partial sums nor the grid
+// grow without bound. Nearly always one panel is all of it. Panels never change a result's bits.
+struct TilePlan {
+  TileKernel kernel;
+  int slices = 1;
+  int panel_tokens = 0;
+  int panel_columns = 0;
+
+  // Partial sums are [slices, panel_tokens, partial_stride()] in fp32.
+  [[nodiscard]] int64_t partial_stride() const { return round_up<int64_t>(panel_columns, 8); }
+
+  // Within kWorkspaceLimit, unless the caller asks for more than 62,500 slices.
+  [[nodiscard]] size_t workspace_bytes() const {
+    return slices == 1 ? 0 : sizeof(float) * slices * panel_tokens * partial_stride();
+  }
+};
+
+std::vector<TileKernel> compiled_kernels(Architecture architecture);
+
+// Such as "fp8/prefill".
+std::string name_of(TileKernel kernel);
+
+// Whether a kernel that `architecture` has gives this problem's answer. Never depends on M, nor on
+// where the activations lie.
+bool can_run(TileKernel kernel, const GemmProblem& problem, Architecture architecture);
+
+// The cheapest plan that honours the problem's split_k and batch_invariant.
+TilePlan plan_tiles(const GemmProblem& problem, const DeviceInfo& device);
+
+// The same for one kernel, which can_run() the problem.
+TilePlan plan_tiles(const GemmProblem& problem, const DeviceInfo& device, TileKernel kernel);
+
+}  // namespace torch_ck::gpu::tile

@@ -1,0 +1,91 @@
+// The second step of split-K: adds the slices in order, then the bias, and rounds once.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/platform/launch_shape.h"
+#include "gpu/tile/epilogue.h"
+#include "gpu/tile/work.h"
+
+namespace torch_ck::gpu::tile {
+
+inline constexpr int kReduceThreads = 128;
+inline constexpr int kReduceColumns = 4;  // for each thread
+
+// A thread's token and first column, counted from the panel's.
+struct ReducePlace {
+  uint32_t token;
+  uint32_t column;
+};
+
+CK_HOST_DEVICE uint32_t reduce_threads_to_a_row(const Panel& panel) {
+  return ceil_div<uint32_t>(panel.column_end - panel.first_column, kReduceColumns);
+}
+
+// Rows follow each other without a gap.
+inline uint32_t reduce_blocks(const Panel& panel) {
+  const uint32_t threads = (panel.token_end - panel.first_token) * reduce_threads_to_a_row(panel);
+  return ceil_div<uint32_t>(threads, kReduceThreads);
+}
+
+CK_DEVICE ReducePlace reduce_place(const Panel& panel, uint32_t block) {
+  const uint32_t row_threads = reduce_threads_to_a_row(panel);
+  const uint32_t index = block * kReduceThreads + thread_id();
+  return {index / row_threads, index % row_threads * kReduceColumns};
+}
+
+inline Launch reduce_launch(uint32_t blocks, void* stream) {
+  return {.grid = {.x = static_cast<int>(blocks)},
+          .threads = kReduceThreads,
+          .stream = stream,
+          .dependent = true};
+}
+
+CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output& out,
+                      ReducePlace place) {
+  constexpr int kBatch = 8;  // loads in flight
+  using Partials = Words<kReduceColumns>;
+  const uint32_t token = panel.first_token + place.token;
+  const uint32_t column = panel.first_column + place.column;
+  if (token >= panel.token_end || column >= panel.column_end) return;
+
+  // Columns past the last hold whatever the workspace did.
+  float biases[kReduceColumns] = {};
+  if (bias.present()) {
+#pragma unroll
+    for (int i = 0; i < kReduceColumns; ++i) {
+      biases[i] = bias.at(static_cast<int>(lesser(column + i, panel.column_end - 1)), 0, 0);
+    }
+  }
+
+  const float* partials = panel.partials + place.token * panel.partial_row_stride + place.column;
+  float sums[kReduceColumns] = {};
+  for (int first = 0; first < panel.slices; first += kBatch) {
+    Partials batch[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= panel.slices) break;
+      batch[i] =
+          *reinterpret_cast<const Partials*>(partials + (first + i) * panel.partial_slice_stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * kReduceColumns; ++i) {
+      sums[i % kReduceColumns] += bit_cast<float>(batch[i / kReduceColumns][i % kReduceColumns]);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kReduceColumns; ++i) sums[i] += biases[i];
+  const int bytes = size_of(out.format);
+  void* const address = static_cast<uint8_t*>(out.data) + (token * out.row_stride + column) * bytes;
+  if (column + kReduceColumns <= panel.column_end && is_aligned(address, kReduceColumns * bytes)) {
+    store_vectors(address, out.format, sums);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kReduceColumns; ++i) {
+    if (column + i < panel.column_end) out.store(token, column + i, sums[i]);
+  }
+}
+
+}  // namespace torch_ck::gpu::tile

@@ -1,0 +1,124 @@
+// How a launch's blocks share out a panel of the output.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/split_k.h"
+#include "gpu/platform/atom.h"
+
+namespace torch_ck::gpu::tile {
+
+// Indices are unsigned, because a tile may reach past 2^31.
+struct Panel {
+  uint32_t first_token;
+  uint32_t token_end;
+  uint32_t first_column;
+  uint32_t column_end;
+  uint32_t token_tiles;
+  uint32_t row_tiles;
+  int slices;
+  int first_slice;  // of this launch
+  float* partials;  // null with one slice
+  int64_t partial_row_stride;
+  int64_t partial_slice_stride;
+  int64_t partial_origin;  // the index in `partials` that token 0, column 0 would have
+};
+
+// One block's task. A kernel needs nothing else from its scheduler.
+struct Work {
+  uint32_t first_token;
+  uint32_t token_end;
+  uint32_t first_row;  // in the order of TileOrder
+  uint32_t column_end;
+  uint32_t k_begin;
+  uint32_t k_end;
+  Output out;
+  int64_t out_origin;  // the index in `out` that token 0, column 0 would have
+  bool adds_bias;
+};
+
+// Kernels walk permuteN weights with the repeats of each 16 rows next to each other, so that one
+// lane comes to hold adjacent columns. Without permuteN all three numberings agree.
+struct TileOrder {
+  RowPermutation permutation;
+
+  [[nodiscard]] CK_DEVICE uint32_t repeat(uint32_t row) const {
+    return row / kTileRows & ((1U << permutation.log2_repeats) - 1);
+  }
+
+  [[nodiscard]] CK_DEVICE uint32_t column(uint32_t row) const {
+    const uint32_t first = row & (~0U << (4 + permutation.log2_repeats));
+    return first + (row % kTileRows << permutation.log2_repeats) + repeat(row);
+  }
+
+  [[nodiscard]] CK_DEVICE uint32_t stored_row(uint32_t row) const {
+    const uint32_t within = row & (permutation.run() - 1U);
+    const uint32_t wave = within >> (4 + permutation.log2_repeats);
+    return row - within + ((repeat(row) << permutation.log2_waves) + wave) * kTileRows +
+           row % kTileRows;
+  }
+};
+
+// Rows and tokens past the end repeat the last one. Their results are never stored.
+CK_DEVICE uint32_t clamped_token(const Work& work, int token) {
+  return lesser(work.first_token + token, work.token_end - 1);
+}
+
+CK_DEVICE uint32_t clamped_column(const Operand& b, const Work& work, int row) {
+  return lesser(TileOrder{b.permutation}.column(work.first_row + row), work.column_end - 1);
+}
+
+CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int row) {
+  const uint32_t stored = TileOrder{b.permutation}.stored_row(work.first_row + row);
+  return b.chunk(lesser(stored, static_cast<uint32_t>(b.stored_rows - 1)), 0);
+}
+
+CK_DEVICE const uint8_t* token_row(const Operand& a, const Work& work, int token) {
+  return a.data + clamped_token(work, token) * a.row_stride;
+}
+
+// The MI300 and MI350 deal blocks in turn to eight dies, each with an L2 cache of its own.
+// Renumbering gives every die a run of neighbouring tiles.
+CK_DEVICE uint32_t tile_of_block(uint32_t block, uint32_t tiles) {
+  constexpr bool kHasDies =
+      kArchitecture == Architecture::kGfx942 || kArchitecture == Architecture::kGfx950;
+  constexpr uint32_t kDies = kHasDies ? 8 : 1;
+  const uint32_t die = block % kDies;
+  return die * (tiles / kDies) + lesser(die, tiles % kDies) + block / kDies;
+}
+
+// Tiles run down bands of tokens, so that those in flight share both operands.
+CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t tile, int slice,
+                       int tile_tokens, int tile_rows) {
+  constexpr uint32_t kBand = 8;
+  uint32_t token_tile = 0;
+  uint32_t row_tile = tile_of_block(tile, panel.token_tiles * panel.row_tiles);
+  if (panel.token_tiles > 1) {
+    const uint32_t band_start = row_tile / (kBand * panel.row_tiles) * kBand;
+    const uint32_t within = row_tile - band_start * panel.row_tiles;
+    const uint32_t height = lesser(kBand, panel.token_tiles - band_start);
+    token_tile = band_start + within % height;
+    row_tile = within / height;
+  }
+  Work work{.first_token = panel.first_token + token_tile * tile_tokens,
+            .token_end = panel.token_end,
+            .first_row = panel.first_column + row_tile * tile_rows,
+            .column_end = panel.column_end,
+            .k_begin = 0,
+            .k_end = static_cast<uint32_t>(problem.k),
+            .out = problem.out,
+            .out_origin = 0,
+            .adds_bias = true};
+  if (panel.slices > 1) {
+    const BlockRange blocks = k_slice(k_blocks(problem.k), panel.slices, slice);
+    work.k_begin = static_cast<uint32_t>(blocks.begin) * kBlockK;
+    work.k_end = lesser(work.k_end, static_cast<uint32_t>(blocks.end) * kBlockK);
+    work.out = {panel.partials, panel.partial_row_stride, Format::kFloat32};
+    work.out_origin = panel.partial_origin + slice * panel.partial_slice_stride;
+    work.adds_bias = false;
+  }
+  return work;
+}
+
+}  // namespace torch_ck::gpu::tile
