@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import torch_ck
-from torch_ck._library import targets_of
+from torch_ck._ops.library import targets_of
 
 SHAPES = ["4096x4096", "14336x4096", "4096x14336"]
 SMALL_SHAPES = ["192x576", "576x576", "1536x576", "576x1536"]

@@ -158,7 +158,7 @@ def test_a_long_sum_does_not_drift(split_k):
 
 def run_with(instruction_set):
     script = (
-        "import torch, torch_ck; from torch_ck._library import targets_of;"
+        "import torch, torch_ck; from torch_ck._ops.library import targets_of;"
         "print(targets_of('cpu'), flush=True); torch_ck.quantize(torch.ones(4))"
     )
     return subprocess.run(

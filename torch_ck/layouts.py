@@ -11,9 +11,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torch_ck import _formats, _preshuffle
-from torch_ck._formats import as_integers
-from torch_ck._preshuffle import TILE, dense_copy
+from torch_ck._ops import formats, preshuffle
+from torch_ck._ops.formats import as_integers
+from torch_ck._ops.preshuffle import TILE, dense_copy
 
 __all__ = [
     "bq_permuteN",
@@ -53,7 +53,7 @@ def _lane_width(b: Tensor, family: Family, n_warp_tile: int, k_warp_tile: int) -
         raise ValueError(f"family is {family!r}; expected 'gfx9', 'gfx11', 'gfx12' or 'gfx1250'")
     _require_rank("b", b, (2,), "a plain [N, K] weight")
     if getattr(b, "is_shuffled", False):
-        raise ValueError(_formats.AITER_MARK_ERROR)
+        raise ValueError(formats.AITER_MARK_ERROR)
     if family != "gfx9" and n_warp_tile != 16:
         raise ValueError(f"n_warp_tile is {n_warp_tile}; expected 16 on {family}")
     _require_multiple("N", b.shape[0], "n_warp_tile", n_warp_tile)
@@ -83,8 +83,8 @@ def shuffle_b(b: Tensor, family: Family, *, k_warp_tile: int, n_warp_tile: int =
     """
     width = _lane_width(b, family, n_warp_tile, k_warp_tile)
     if family in ("gfx9", "gfx11"):
-        return dense_copy(_preshuffle.tile_rows(as_integers(b), n_warp_tile, width), b.dtype)
-    tiles = _preshuffle.tile_rows(as_integers(b), n_warp_tile, k_warp_tile)
+        return dense_copy(preshuffle.tile_rows(as_integers(b), n_warp_tile, width), b.dtype)
+    tiles = preshuffle.tile_rows(as_integers(b), n_warp_tile, k_warp_tile)
     return dense_copy(tiles.unflatten(-1, (k_warp_tile // 16, 2, 8)).movedim(4, 2), b.dtype)
 
 
@@ -93,7 +93,7 @@ def unshuffle_b(b: Tensor) -> Tensor:
     is_half_waves = b.ndim == 6 and b.shape[2] == 2 and b.shape[5] == 8
     _require_rank("b", b, (6,) if is_half_waves else (4,), "a result of shuffle_b")
     tiles = as_integers(b).movedim(2, 4).flatten(3) if is_half_waves else as_integers(b)
-    return _preshuffle.untile_rows(tiles).contiguous().view(b.dtype)
+    return preshuffle.untile_rows(tiles).contiguous().view(b.dtype)
 
 
 def shuffle_b_permuteN(
@@ -106,14 +106,14 @@ def shuffle_b_permuteN(
     """
     width = _lane_width(b, family, n_warp_tile, k_warp_tile)
     repeats = _repeats(b.shape[0], n_tile, n_warps, n_warp_tile)
-    tiles = _preshuffle.tile_permuted_rows(as_integers(b), repeats, n_warps, n_warp_tile, width)
+    tiles = preshuffle.tile_permuted_rows(as_integers(b), repeats, n_warps, n_warp_tile, width)
     return dense_copy(tiles, b.dtype)
 
 
 def unshuffle_b_permuteN(b: Tensor) -> Tensor:
     """Undoes `shuffle_b_permuteN`."""
     _require_rank("b", b, (6,), "a result of shuffle_b_permuteN")
-    return _preshuffle.untile_permuted_rows(as_integers(b)).contiguous().view(b.dtype)
+    return preshuffle.untile_permuted_rows(as_integers(b)).contiguous().view(b.dtype)
 
 
 def _gather_groups(scale: Tensor, groups_per_tile: int) -> Tensor:
@@ -183,8 +183,8 @@ def to_ck_int4(packed: Tensor) -> Tensor:
             f"packed is {packed.dtype} of shape {list(packed.shape)}; expected uint8, in rows of a "
             "multiple of 4 bytes"
         )
-    words = _formats.unpack_nibbles(packed).unflatten(-1, (packed.shape[-1] // 4, 8))
-    return _formats.pack_nibbles(words[..., _CK_NIBBLE_ORDER])
+    words = formats.unpack_nibbles(packed).unflatten(-1, (packed.shape[-1] // 4, 8))
+    return formats.pack_nibbles(words[..., _CK_NIBBLE_ORDER])
 
 
 def from_ck_int4(words: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ def from_ck_int4(words: Tensor) -> Tensor:
             f"words is {words.dtype} of shape {list(words.shape)}; expected uint8 [..., bytes/4, 4]"
         )
     nibble_of = [_CK_NIBBLE_ORDER.index(element) for element in range(8)]
-    return _formats.pack_nibbles(_formats.unpack_nibbles(words)[..., nibble_of]).flatten(-2)
+    return formats.pack_nibbles(formats.unpack_nibbles(words)[..., nibble_of]).flatten(-2)
 
 
 def from_aiter(weight: Tensor) -> Tensor:

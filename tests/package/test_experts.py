@@ -130,7 +130,7 @@ def test_the_state_is_plain_and_loads_in_place(device, scheme):
 def test_a_gfx942_keeps_every_value(monkeypatch):
     """Pretends that the CPU is one."""
     experts, twin = mixture("fp8-block", "cpu", activations="none")
-    monkeypatch.setattr(torch_ck._fnuz, "computes_in_fnuz", lambda device: True)
+    monkeypatch.setattr(torch_ck._nn.fnuz, "computes_in_fnuz", lambda device: True)
     built_there = mixture("fp8-block", "cpu", activations="none")[0]
     assert same_state(built_there.state_dict(), experts.to("cpu").state_dict())
     for converted in (experts, built_there):

@@ -27,7 +27,7 @@ ones = torch.ones(1, 32, dtype=torch.int8)
 sys.exit(f"{{torch_ck.__file__}} gives {{torch_ck.quant_gemm(ones, ones).item()}}")
 """
     assert f"{tmp_path}/torch_ck/__init__.py gives 32.0" in error_of(script, tmp_path)
-    with (tmp_path / "torch_ck" / "_ops.py").open("a") as module:
+    with (tmp_path / "torch_ck" / "layouts.py").open("a") as module:
         module.write("# edited\n")
     assert f"checkout in {tmp_path} shadows a different torch_ck" in error_of(script, tmp_path)
 

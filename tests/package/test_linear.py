@@ -238,7 +238,7 @@ class TestFnuz:
     @pytest.fixture
     def move(self, monkeypatch):
         def move(layer, fnuz):
-            monkeypatch.setattr(torch_ck._fnuz, "computes_in_fnuz", lambda device: fnuz)
+            monkeypatch.setattr(torch_ck._nn.fnuz, "computes_in_fnuz", lambda device: fnuz)
             return layer.to("cpu")
 
         return move

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from torch_ck._checkpoint.files import Checkpoint
 from torch_ck._checkpoint.settings import Recipe
-from torch_ck._formats import (
+from torch_ck._nn.linear import QuantLinear
+from torch_ck._nn.regroup import refine
+from torch_ck._ops.formats import (
     E8M0_DTYPES,
     FLOAT_DTYPES,
     FP8_DTYPES,
@@ -18,8 +20,6 @@ from torch_ck._formats import (
     pack_nibbles,
     unpack_nibbles,
 )
-from torch_ck._linear import QuantLinear
-from torch_ck._regroup import refine
 
 # The nibble that holds each of a word's eight elements.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]

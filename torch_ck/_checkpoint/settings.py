@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from torch_ck._schemes import Activations
+from torch_ck._nn.schemes import Activations
 
 Settings = dict[str, Any]
 Block = tuple[int, int]

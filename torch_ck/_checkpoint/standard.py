@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_ck._checkpoint.settings import Settings
-from torch_ck._formats import decode_scale, pack_nibbles
-from torch_ck._linear import QuantLinear
-from torch_ck._regroup import refine
+from torch_ck._nn.linear import QuantLinear
+from torch_ck._nn.regroup import refine
+from torch_ck._ops.formats import decode_scale, pack_nibbles
 
 _ELEMENTS = {
     "float8_e4m3fn": (8, "float", "float-quantized"),

@@ -1,0 +1,1 @@
+"""What older releases of torch_ck and of PyTorch need."""

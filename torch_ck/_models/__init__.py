@@ -1,0 +1,1 @@
+"""Transformers models: swapping their layers, loading and saving."""

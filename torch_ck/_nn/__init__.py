@@ -1,0 +1,1 @@
+"""The quantized weight as a value, and the layers on it. Knows nothing of Transformers."""

@@ -1,0 +1,164 @@
+"""The experts of a mixture, on `grouped_quant_gemm`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from torch_ck._nn.layer import require_width, warn_of_missing_gradient
+from torch_ck._nn.linear import QuantLinear
+from torch_ck._nn.regroup import coarsened, merge_linears, obstacle_to_merging, output_shard
+from torch_ck._nn.stack import Routing, StackedLinear, Stacker, UnlikeExperts
+
+Expert = Sequence[QuantLinear]
+
+
+@dataclass
+class LazyExperts(Sequence[Expert]):
+    """Makes each expert when it is asked for, so that only one at a time takes memory."""
+
+    length: int
+    make: Callable[[int], Expert]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.make(range(self.length)[index])
+
+
+def halves(layer: QuantLinear) -> list[QuantLinear]:
+    width = layer.out_features // 2
+    return [output_shard(layer, start, width) for start in (0, width)]
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return nn.functional.silu(gate) * up
+
+
+def _check_expert(index: int, layers: Expert) -> None:
+    is_sequence = isinstance(layers, Sequence | nn.ModuleList) and len(layers) in (2, 3)
+    if not is_sequence or not all(isinstance(layer, QuantLinear) for layer in layers):
+        raise ValueError(
+            f"expert {index} is not two or three QuantLinear; expected (gate, up, down)"
+        )
+    *firsts, down = layers
+    widths = [layer.out_features for layer in firsts]
+    inner, outer = down.in_features, down.out_features
+    fits = widths in ([inner], [2 * inner], [inner, inner])
+    if not fits or any(layer.in_features != outer for layer in firsts):
+        shapes = [[layer.out_features, layer.in_features] for layer in layers]
+        raise ValueError(
+            f"expert {index} has weights of {shapes}; expected [I, H] once or twice, or [2I, H], "
+            "and then [H, I]"
+        )
+
+
+class QuantExperts(nn.Module):
+    """The experts of a mixture, as two grouped products. Nothing waits for the host.
+
+    Args:
+        experts: Each expert's layers: `(gate, up, down)`, `(gate_up, down)` or `(up, down)`. They
+            are copied, never requantized. Their scales, biases and input orders may differ.
+        activation: Maps the outputs of all layers but the last, side by side, to the input of the
+            last. The default is `silu(gate) * up`.
+    """
+
+    down_proj: StackedLinear
+
+    def __init__(
+        self, experts: Sequence[Expert], activation: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        if not len(experts):
+            raise ValueError("expected one expert or more")
+        self.num_experts = len(experts)
+        self._merged_blocks: set[tuple[int, int]] = set()
+        *firsts, down = self._stack(experts, merge=True) or self._stack(experts, merge=False)
+        is_gated = firsts[0].out_features != down.in_features
+        names = ["gate_proj", "up_proj"][-len(firsts) :] if not is_gated else ["gate_up_proj"]
+        if activation is None and names == ["up_proj"]:
+            raise ValueError("the experts have no gate; expected an activation")
+        self._first_names = names
+        for name, stack in zip([*names, "down_proj"], [*firsts, down], strict=True):
+            self.add_module(name, stack)
+        self.activation = activation or _swiglu
+
+    def _stack(self, experts: Sequence[Expert], merge: bool) -> list[StackedLinear]:
+        """Gives up, with an empty list, at a gate that treats the input otherwise than its up."""
+        stackers: list[Stacker] = []
+        for index in range(len(experts)):
+            layers = experts[index]
+            _check_expert(index, layers)
+            if merge and len(layers) == 3:
+                if obstacle_to_merging(layers[:2]):
+                    return []
+                self._merged_blocks |= {layer.block_size for layer in layers[:2]}
+                layers = [merge_linears(layers[:2]), layers[2]]
+            stackers = stackers or [Stacker(len(experts)) for _ in layers]
+            if len(layers) != len(stackers):
+                raise UnlikeExperts(f"expert {index} has another number of layers than the first")
+            for stacker, layer in zip(stackers, layers, strict=True):
+                stacker.add(layer)
+        return [stacker.finish() for stacker in stackers]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Adds up each token's experts' outputs, weighted, in fp32 and in the order given.
+
+        Args:
+            hidden_states: `[T, H]` in float32, bfloat16 or float16, like the result.
+            top_k_index: `[T, k]` integers. One outside the range of experts adds nothing.
+            top_k_weights: `[T, k]`.
+        """
+        x = hidden_states
+        if x.requires_grad and self.training:
+            warn_of_missing_gradient(self)
+        _check_choices(x, top_k_index, top_k_weights)
+        require_width(x.shape[1], self.down_proj.out_features)
+        routing = Routing.of(top_k_index, self.num_experts)
+        tokens = routing.order // top_k_index.shape[1]
+        parts = [getattr(self, name)(x, routing, tokens) for name in self._first_names]
+        inner = self.activation(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
+        return self._combine(inner.to(x.dtype), routing, top_k_weights).to(x.dtype)
+
+    def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+        return weighted_sum(self.down_proj(inner, routing), routing, weights)
+
+    def _unstacked(self, split: bool) -> Iterator[Expert]:
+        """Each expert's layers. With `split`, gate and up are apart, in their own blocks."""
+        stacks = [cast(StackedLinear, getattr(self, n)) for n in (*self._first_names, "down_proj")]
+        for tensors in zip(*(stack.unstacked() for stack in stacks), strict=True):
+            *firsts, down = (stack.layer(t) for stack, t in zip(stacks, tensors, strict=True))
+            if split and self._first_names == ["gate_up_proj"]:
+                firsts = halves(firsts[0])
+                if len(self._merged_blocks) == 1:
+                    firsts = [coarsened(layer, *self._merged_blocks) for layer in firsts]
+            yield [*firsts, down]
+
+
+def _check_choices(x: Tensor, index: Tensor, weights: Tensor) -> None:
+    if (
+        x.ndim != 2
+        or index.ndim != 2
+        or index.shape[0] != x.shape[0]
+        or weights.shape != index.shape
+    ):
+        raise RuntimeError(
+            f"hidden_states, top_k_index and top_k_weights have shapes {list(x.shape)}, "
+            f"{list(index.shape)} and {list(weights.shape)}; expected [T, H], [T, k] and [T, k]"
+        )
+    if index.is_floating_point():
+        raise RuntimeError(f"top_k_index has dtype {index.dtype}; expected integers")
+
+
+def weighted_sum(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+    """Gathers rather than scatters, since atomic additions would land in any order."""
+    pairs = torch.arange(rows.shape[0], device=rows.device)
+    places = torch.empty_like(pairs).scatter_(0, routing.order, pairs)
+    by_token = rows.index_select(0, places).view(*weights.shape, rows.shape[1])
+    # The row of a pair without an expert is zeros, but its weight may be NaN.
+    weights = weights.detach().float().where(places.view(weights.shape) < routing.offsets[-1], 0)
+    return (by_token * weights.unsqueeze(-1)).sum(1)
