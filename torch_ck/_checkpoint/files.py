@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -96,3 +97,27 @@ class Checkpoint:
 
     def error(self, key: str, cause: str) -> ValueError:
         return ValueError(f"{self.files.get(key, self.folder)}: {key} {cause}")
+
+
+def require_no_checkpoint(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file; expected a folder")
+    if (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
+        raise FileExistsError(f"{folder} already holds a checkpoint; remove it or name another")
+
+
+def publish(staged: Path, folder: Path) -> None:
+    for path in staged.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    if not folder.exists():
+        staged.rename(folder)
+        return
+    # The folder's own files stay. It becomes a checkpoint with the last move, that of config.json.
+    require_no_checkpoint(folder)
+    with ExitStack() as undo:
+        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
+            if not (folder / path.name).exists():
+                undo.callback((folder / path.name).unlink, missing_ok=True)
+                path.rename(folder / path.name)
+        undo.pop_all()

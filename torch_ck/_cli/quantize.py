@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     require_transformers()
-    from torch_ck._checkpoint.files import COMPANIONS, locate
-    from torch_ck._models.saver import require_no_checkpoint, save
+    from torch_ck._checkpoint.files import COMPANIONS, locate, require_no_checkpoint
+    from torch_ck._models.saver import save
 
     require_no_checkpoint(arguments.out)
     source = locate(arguments.model)

@@ -1,6 +1,5 @@
 """Streams a checkpoint into a Transformers model that starts without weights."""
 
-import copy
 import re
 import warnings
 from collections import defaultdict
@@ -18,6 +17,7 @@ from torch_ck._checkpoint.files import Checkpoint
 from torch_ck._checkpoint.layers import StoredLayer, read_layer
 from torch_ck._checkpoint.settings import Recipe, recipe_finder
 from torch_ck._models import expert_modules, swap
+from torch_ck._models.saver import empty_model
 from torch_ck._models.sharding import Sharder
 from torch_ck._models.stored_experts import EXPERT_LAYER, StoredExperts
 from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts
@@ -28,11 +28,6 @@ from torch_ck._ops.formats import FLOAT_DTYPES
 
 # Leftovers of older Transformers releases, and scales of a key-value cache that stays 16-bit.
 _HARMLESS_KEYS = (r"position_ids$", r"inv_freq$", r"\.(masked_)?bias$", r"\.(k|v|q|kv|prob)_scale$")
-
-
-def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        return model_type._from_config(copy.deepcopy(config), dtype=dtype)
 
 
 def _compute_buffers(model: Any) -> None:

@@ -1,7 +1,6 @@
 """Writes a quantized model as a checkpoint that Transformers reads by itself."""
 
 import copy
-import os
 import shutil
 import tempfile
 import warnings
@@ -15,19 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from torch_ck._checkpoint import standard
+from torch_ck._checkpoint.files import publish, require_no_checkpoint
 from torch_ck._checkpoint.settings import Settings
 from torch_ck._models import expert_modules
-from torch_ck._models.loader import empty_model
 from torch_ck._models.save_experts import ExpertsWriter
 from torch_ck._nn.experts import QuantExperts
 from torch_ck._nn.linear import QuantLinear
 
 
-def require_no_checkpoint(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file; expected a folder")
-    if (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
-        raise FileExistsError(f"{folder} already holds a checkpoint; remove it or name another")
+def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
+    with torch.device("meta"):
+        return model_type._from_config(copy.deepcopy(config), dtype=dtype)
 
 
 def _quantized_layers(model: Any, empty: Any) -> tuple[dict[str, QuantLinear], list[str]]:
@@ -87,23 +84,6 @@ def _to_standard(
     state.update({prefix + part: tensor for part, tensor in tensors.items()})
 
 
-def _publish(staged: Path, folder: Path) -> None:
-    for path in staged.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    if not folder.exists():
-        staged.rename(folder)
-        return
-    # The folder's own files stay. It becomes a checkpoint with the last move, that of config.json.
-    require_no_checkpoint(folder)
-    with ExitStack() as undo:
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
-            if not (folder / path.name).exists():
-                undo.callback((folder / path.name).unlink, missing_ok=True)
-                path.rename(folder / path.name)
-        undo.pop_all()
-
-
 def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[Path] = ()) -> None:
     require_no_checkpoint(folder)
     empty = empty_model(type(model), model.config, torch.bfloat16)
@@ -148,4 +128,4 @@ def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[P
             return  # in a process group, Transformers writes on the first rank alone
         for path in extras:
             shutil.copyfile(path, staged / path.name)
-        _publish(staged, folder)
+        publish(staged, folder)
