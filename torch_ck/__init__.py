@@ -14,7 +14,13 @@ from torch_ck._nn.merge import merge_projections
 from torch_ck._nn.parallel import ColumnParallelLinear, RowParallelLinear
 from torch_ck._nn.regroup import merge_linears
 from torch_ck._ops.dequantize import dequantize
-from torch_ck._ops.functions import grouped_quant_gemm, quant_gemm, quant_gemm_list, quantize
+from torch_ck._ops.functions import (
+    explain,
+    grouped_quant_gemm,
+    quant_gemm,
+    quant_gemm_list,
+    quantize,
+)
 from torch_ck._ops.mhc import mhc_post, mhc_pre
 from torch_ck._ops.preshuffle import preshuffle, unshuffle
 
@@ -28,6 +34,7 @@ __all__ = [
     "QuantLinear",
     "RowParallelLinear",
     "dequantize",
+    "explain",
     "from_pretrained",
     "grouped_quant_gemm",
     "layouts",

@@ -20,10 +20,10 @@ struct ThreadPool {
   void (*parallel_for)(int64_t count, const RangeTask& task);
 };
 
-void quant_gemm(const GemmProblem& problem, const ThreadPool& pool);
-void quant_gemm(const GroupedProblem& grouped, const ThreadPool& pool);
-void quant_gemm(std::span<const GemmProblem> problems, const ThreadPool& pool);  // at least one
-void quantize(const QuantizeProblem& problem, const ThreadPool& pool);
+void run(const GemmProblem& problem, const ThreadPool& pool);
+void run(const GroupedProblem& grouped, const ThreadPool& pool);
+void run(std::span<const GemmProblem> problems, const ThreadPool& pool);  // at least one
+void run(const QuantizeProblem& problem, const ThreadPool& pool);
 
 // The name of the microkernels in use. If TORCH_CK_CPU asks for some that cannot run, this is
 // "none: " and the message that the functions above throw.

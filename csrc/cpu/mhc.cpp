@@ -186,7 +186,7 @@ void post_strip(const MhcPostProblem& problem, const InstructionSet& set, int64_
 
 }  // namespace
 
-void mhc_pre(const MhcPreProblem& problem, const ThreadPool& pool) {
+void run(const MhcPreProblem& problem, const ThreadPool& pool) {
   Pre pre(problem);
   run_tasks(problem.residual, pool, pre.projections(), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) pre.project(i);
@@ -196,7 +196,7 @@ void mhc_pre(const MhcPreProblem& problem, const ThreadPool& pool) {
   });
 }
 
-void mhc_post(const MhcPostProblem& problem, const ThreadPool& pool) {
+void run(const MhcPostProblem& problem, const ThreadPool& pool) {
   const InstructionSet& set = chosen_kernels();
   const Residual& residual = problem.residual;
   const int64_t strips = ceil_div(residual.width, kStripWidth);

@@ -6,7 +6,7 @@
 
 namespace torch_ck::cpu {
 
-void mhc_pre(const MhcPreProblem& problem, const ThreadPool& pool);
-void mhc_post(const MhcPostProblem& problem, const ThreadPool& pool);
+void run(const MhcPreProblem& problem, const ThreadPool& pool);
+void run(const MhcPostProblem& problem, const ThreadPool& pool);
 
 }  // namespace torch_ck::cpu

@@ -162,7 +162,7 @@ class Quantizer {
 
 }  // namespace
 
-void quantize(const QuantizeProblem& problem, const ThreadPool& pool) {
+void run(const QuantizeProblem& problem, const ThreadPool& pool) {
   const Quantizer quantizer(problem, chosen_kernels());
   const int64_t patches = quantizer.patches();
   if (problem.matrices * problem.rows * problem.k < kParallelElements) {

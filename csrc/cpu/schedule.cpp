@@ -60,7 +60,7 @@ GemmProblem rows_of(GemmProblem problem, int begin, int end) {
 
 }  // namespace
 
-void quant_gemm(const GemmProblem& problem, const ThreadPool& pool) {
+void run(const GemmProblem& problem, const ThreadPool& pool) {
   const Plan plan = plan_gemm(problem, chosen_kernels(), pool);
   run_workers(plan.workers, scratch_bytes(problem, plan), pool,
               [&](int64_t begin, int64_t end, uint8_t* scratch) {
@@ -69,7 +69,7 @@ void quant_gemm(const GemmProblem& problem, const ThreadPool& pool) {
 }
 
 // A problem is cut in proportion to its cost, and threads take the shares longest first.
-void quant_gemm(std::span<const GemmProblem> problems, const ThreadPool& pool) {
+void run(std::span<const GemmProblem> problems, const ThreadPool& pool) {
   double cost = 0;
   double work = 0;
   for (const GemmProblem& problem : problems) {
@@ -105,7 +105,7 @@ void quant_gemm(std::span<const GemmProblem> problems, const ThreadPool& pool) {
   });
 }
 
-void quant_gemm(const GroupedProblem& grouped, const ThreadPool& pool) {
+void run(const GroupedProblem& grouped, const ThreadPool& pool) {
   const GemmProblem& first = grouped.first;
   std::vector<GemmProblem> problems;
   int begin = 0;
@@ -119,7 +119,7 @@ void quant_gemm(const GroupedProblem& grouped, const ThreadPool& pool) {
         .n = first.n, .k = 0, .a = first.a, .b = first.b, .out = first.out};
     problems.push_back(rows_of(empty_sums, begin, first.m));
   }
-  quant_gemm(problems, pool);
+  run(problems, pool);
 }
 
 }  // namespace torch_ck::cpu

@@ -9,6 +9,7 @@ target_link_libraries(ck_torch INTERFACE -Wl,--push-state,--no-as-needed torch t
 
 add_library(
   ck_ops STATIC
+  explain.cpp
   gemm_call.cpp
   grouped_quant_gemm.cpp
   mhc.cpp
@@ -19,7 +20,7 @@ add_library(
   quantize.cpp
   scales.cpp
   tensor.cpp)
-target_link_libraries(ck_ops PUBLIC ck_torch)
+target_link_libraries(ck_ops PUBLIC ck_torch ck_planners)
 
 function(add_backend name)
   add_library(torch_ck_${name} SHARED ${ARGN})
@@ -29,7 +30,7 @@ function(add_backend name)
 endfunction()
 
 function(add_gpu_backend name targets)
-  add_backend(${name} gpu_backend.cpp)
+  add_backend(${name} gpu_backend.cpp ../gpu/queue.cpp)
   list(JOIN targets " " targets)
   target_compile_definitions(torch_ck_${name} PRIVATE USE_CUDA TORCH_CK_TARGETS="${targets}")
   target_link_libraries(torch_ck_${name} PRIVATE ck_gpu_${name})

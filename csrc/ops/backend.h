@@ -2,8 +2,10 @@
 #pragma once
 
 #include <span>
+#include <variant>
 
 #include "core/grouped.h"
+#include "core/kernel_choice.h"
 #include "core/mhc.h"
 #include "core/problem.h"
 #include "core/quantize.h"
@@ -14,12 +16,15 @@ namespace torch_ck::ops::backend {
 // Refuses a device that this library has no kernels for.
 void require_device(Place place);
 
-void run(const GemmProblem& problem, Place place);
-void run(const GroupedProblem& problem, Place place);
 // At least one problem. They share the formats of a, b and the output, and batch_invariant.
-void run(std::span<const GemmProblem> problems, Place place);
-void run(const QuantizeProblem& problem, Place place);
-void run(const MhcPreProblem& problem, Place place);
-void run(const MhcPostProblem& problem, Place place);
+using ProblemList = std::span<const GemmProblem>;
+
+using AnyProblem =
+    std::variant<const GemmProblem*, const GroupedProblem*, const ProblemList*,
+                 const QuantizeProblem*, const MhcPreProblem*, const MhcPostProblem*>;
+void run(const AnyProblem& problem, Place place);
+
+using AnyProduct = std::variant<GemmProblem, GroupedProblem>;
+KernelChoice explain(const AnyProduct& problem, Place place);
 
 }  // namespace torch_ck::ops::backend

@@ -27,21 +27,15 @@ void require_device(Place place) {
       "the GPU present, or with TORCH_CUDA_ARCH_LIST or PYTORCH_ROCM_ARCH naming it");
 }
 
-void run(const GemmProblem& problem, Place /*place*/) { cpu::quant_gemm(problem, thread_pool()); }
-
-void run(const GroupedProblem& problem, Place /*place*/) {
-  cpu::quant_gemm(problem, thread_pool());
+void run(const AnyProblem& problem, Place /*place*/) {
+  std::visit([](const auto* which) { cpu::run(*which, thread_pool()); }, problem);
 }
 
-void run(std::span<const GemmProblem> problems, Place /*place*/) {
-  cpu::quant_gemm(problems, thread_pool());
+KernelChoice explain(const AnyProduct& problem, Place /*place*/) {
+  const auto* grouped = std::get_if<GroupedProblem>(&problem);
+  const GemmProblem& first = grouped ? grouped->first : std::get<GemmProblem>(problem);
+  return {"cpu", cpu::instruction_set(), greater(first.split_k, 1)};
 }
-
-void run(const QuantizeProblem& problem, Place /*place*/) { cpu::quantize(problem, thread_pool()); }
-
-void run(const MhcPreProblem& problem, Place /*place*/) { cpu::mhc_pre(problem, thread_pool()); }
-
-void run(const MhcPostProblem& problem, Place /*place*/) { cpu::mhc_post(problem, thread_pool()); }
 
 }  // namespace torch_ck::ops::backend
 

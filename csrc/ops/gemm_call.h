@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "core/problem.h"
+#include "core/grouped.h"
 #include "ops/kernels.h"
 #include "ops/tensor.h"
 
@@ -47,6 +47,9 @@ GemmProblem describe(const GemmCall& call, Copies& copies);
 
 // The same checks, but the weight is not copied, and of `b` only the format is set.
 GemmProblem describe_all_but_weight(const GemmCall& call, Copies& copies);
+
+// The same for a call whose `b`, with its scales and bias, has a leading axis of experts.
+GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Copies& copies);
 
 Dtype result_dtype(const View& a, std::optional<Dtype> out_dtype);
 Shape result_shape(const View& a, int n);

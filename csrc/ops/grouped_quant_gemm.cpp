@@ -60,6 +60,31 @@ void check_offsets(const View& offsets, const View& a, int experts) {
   }
 }
 
+Tensor grouped_quant_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
+                          const OptionalTensor& a_scale, const OptionalTensor& b_scale,
+                          const OptionalTensor& bias, const OptionalTensor& b_zero,
+                          const std::optional<Shape>& block_size, std::optional<int64_t> n,
+                          std::optional<Dtype> out_dtype, std::optional<int64_t> split_k,
+                          bool batch_invariant, std::optional<StringHandle> a_format,
+                          std::optional<StringHandle> b_format) {
+  const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
+                               batch_invariant, a_format, b_format);
+  const Dtype dtype = result_dtype(call.a, out_dtype);
+  Copies copies;
+  GroupedProblem grouped = describe_experts(call, View("offsets", offsets), copies);
+  Tensor result = empty(result_shape(call.a, grouped.first.n), dtype, call.a.place);
+  const View out("out", result);
+  if (out.numel() == 0 || grouped.experts == 0) {
+    fill_bits(out, 0);
+  } else {
+    grouped.first.out = dense_output(out);
+    backend::run(&grouped, out.place);
+  }
+  return result;
+}
+
+}  // namespace
+
 GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Copies& copies) {
   check_ranks(stacks);
   GroupedProblem grouped;
@@ -90,29 +115,8 @@ GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Cop
   return grouped;
 }
 
-}  // namespace
-
-Tensor grouped_quant_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
-                          const OptionalTensor& a_scale, const OptionalTensor& b_scale,
-                          const OptionalTensor& bias, const OptionalTensor& b_zero,
-                          const std::optional<Shape>& block_size, std::optional<int64_t> n,
-                          std::optional<Dtype> out_dtype, std::optional<int64_t> split_k,
-                          bool batch_invariant, std::optional<StringHandle> a_format,
-                          std::optional<StringHandle> b_format) {
-  const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
-                               batch_invariant, a_format, b_format);
-  const Dtype dtype = result_dtype(call.a, out_dtype);
-  Copies copies;
-  GroupedProblem grouped = describe_experts(call, View("offsets", offsets), copies);
-  Tensor result = empty(result_shape(call.a, grouped.first.n), dtype, call.a.place);
-  const View out("out", result);
-  if (out.numel() == 0 || grouped.experts == 0) {
-    fill_bits(out, 0);
-  } else {
-    grouped.first.out = dense_output(out);
-    backend::run(grouped, out.place);
-  }
-  return result;
+void register_grouped_quant_gemm(Library& library) {
+  library.impl("grouped_quant_gemm", TORCH_BOX(&grouped_quant_gemm));
 }
 
 }  // namespace torch_ck::ops

@@ -9,7 +9,6 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/mhc.h"
 #include "ops/tensor.h"
 
 namespace torch_ck::ops {
@@ -31,46 +30,22 @@ inline std::optional<std::string> take_string(std::optional<StringHandle> handle
   return handle ? std::optional(take_string(*handle)) : std::nullopt;
 }
 
-Tensor quant_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
-                  const OptionalTensor& b_scale, const OptionalTensor& bias,
-                  const OptionalTensor& b_zero, const std::optional<Shape>& block_size,
-                  std::optional<int64_t> n, std::optional<Dtype> out_dtype,
-                  std::optional<int64_t> split_k, bool batch_invariant,
-                  std::optional<StringHandle> a_format, std::optional<StringHandle> b_format);
+// One for each file of ops.
+using Library = torch::stable::detail::StableLibrary;
+void register_quant_gemm(Library& library);
+void register_grouped_quant_gemm(Library& library);
+void register_quant_gemm_list(Library& library);
+void register_explain(Library& library);
+void register_quantize(Library& library);
+void register_mhc(Library& library);
 
-void quant_gemm_out(const Tensor& out, const Tensor& a, const Tensor& b,
-                    const OptionalTensor& a_scale, const OptionalTensor& b_scale,
-                    const OptionalTensor& bias, const OptionalTensor& b_zero,
-                    const std::optional<Shape>& block_size, std::optional<int64_t> n,
-                    std::optional<int64_t> split_k, bool batch_invariant,
-                    std::optional<StringHandle> a_format, std::optional<StringHandle> b_format);
-
-Tensor grouped_quant_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets,
-                          const OptionalTensor& a_scale, const OptionalTensor& b_scale,
-                          const OptionalTensor& bias, const OptionalTensor& b_zero,
-                          const std::optional<Shape>& block_size, std::optional<int64_t> n,
-                          std::optional<Dtype> out_dtype, std::optional<int64_t> split_k,
-                          bool batch_invariant, std::optional<StringHandle> a_format,
-                          std::optional<StringHandle> b_format);
-
-Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& a_scale,
-                        const OptionalTensors& b_scale, const OptionalTensors& bias,
-                        const OptionalTensors& b_zero, const std::optional<Shape>& block_size,
-                        const std::optional<Shape>& n, std::optional<Dtype> out_dtype,
-                        const std::optional<Shape>& split_k, bool batch_invariant,
-                        std::optional<StringHandle> a_format, std::optional<StringHandle> b_format);
-
-std::tuple<Tensor, Tensor> quantize(const Tensor& x, StringHandle dtype, const Shape& block_size,
-                                    StringHandle scale_dtype, const OptionalTensor& scale);
-
-inline void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("quant_gemm", TORCH_BOX(&quant_gemm));
-  library.impl("quant_gemm_out", TORCH_BOX(&quant_gemm_out));
-  library.impl("grouped_quant_gemm", TORCH_BOX(&grouped_quant_gemm));
-  library.impl("quant_gemm_list", TORCH_BOX(&quant_gemm_list));
-  library.impl("quantize", TORCH_BOX(&quantize));
-  library.impl("mhc_pre", TORCH_BOX(&mhc_pre));
-  library.impl("mhc_post", TORCH_BOX(&mhc_post));
+inline void register_kernels(Library& library) {
+  register_quant_gemm(library);
+  register_grouped_quant_gemm(library);
+  register_quant_gemm_list(library);
+  register_explain(library);
+  register_quantize(library);
+  register_mhc(library);
 }
 
 }  // namespace torch_ck::ops

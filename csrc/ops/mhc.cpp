@@ -1,5 +1,5 @@
 // mhc_pre and mhc_post: validate, allocate the results, hand the problem to the backend.
-#include "ops/mhc.h"
+#include "ops/kernels.h"
 
 #include <algorithm>
 #include <limits>
@@ -81,8 +81,6 @@ const float* dense_floats(const View& view, Copies& copies) {
   return static_cast<const float*>(copies.dense(view).data);
 }
 
-}  // namespace
-
 std::tuple<Tensor, Tensor, Tensor> mhc_pre(const Tensor& residual, const Tensor& phi,
                                            const Tensor& alpha, const Tensor& bias, double rms_eps,
                                            double pre_eps, double sinkhorn_eps, double post_mult,
@@ -120,7 +118,7 @@ std::tuple<Tensor, Tensor, Tensor> mhc_pre(const Tensor& residual, const Tensor&
   problem.post = static_cast<float*>(post.data_ptr());
   problem.comb = static_cast<float*>(comb.data_ptr());
   problem.layer_input = static_cast<uint8_t*>(layer_input.data_ptr());
-  backend::run(problem, x.place);
+  backend::run(&problem, x.place);
   return {post, comb, layer_input};
 }
 
@@ -148,8 +146,15 @@ Tensor mhc_post(const Tensor& layer_output, const Tensor& residual, const Tensor
   problem.post = dense_floats(post_view, copies);
   problem.comb = dense_floats(comb_view, copies);
   problem.out = static_cast<uint8_t*>(out.data_ptr());
-  backend::run(problem, x.place);
+  backend::run(&problem, x.place);
   return out;
+}
+
+}  // namespace
+
+void register_mhc(Library& library) {
+  library.impl("mhc_pre", TORCH_BOX(&mhc_pre));
+  library.impl("mhc_post", TORCH_BOX(&mhc_post));
 }
 
 }  // namespace torch_ck::ops

@@ -17,16 +17,14 @@ void run_into(const View& out, GemmProblem& problem) {
   const Format format = float_format(out.name, out.dtype);
   if (row_stride && (out.strides.back() == 1 || problem.n == 1)) {
     problem.out = {.data = out.data, .row_stride = *row_stride, .format = format};
-    backend::run(problem, out.place);
+    backend::run(&problem, out.place);
     return;
   }
   const Tensor dense = empty(out.sizes, out.dtype, out.place);
   problem.out = dense_output(View(out.name, dense));
-  backend::run(problem, out.place);
+  backend::run(&problem, out.place);
   copy_bits(out, View(out.name, dense));
 }
-
-}  // namespace
 
 Tensor quant_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
                   const OptionalTensor& b_scale, const OptionalTensor& bias,
@@ -68,6 +66,13 @@ void quant_gemm_out(const Tensor& out, const Tensor& a, const Tensor& b,
     if (overlap(target, input)) refuse("out overlaps ", input.name, "; expected separate memory");
   });
   run_into(target, problem);
+}
+
+}  // namespace
+
+void register_quant_gemm(Library& library) {
+  library.impl("quant_gemm", TORCH_BOX(&quant_gemm));
+  library.impl("quant_gemm_out", TORCH_BOX(&quant_gemm_out));
 }
 
 }  // namespace torch_ck::ops

@@ -44,8 +44,6 @@ void require_same_format(const View& view, const Operand& operand, const Operand
          "[0]; expected one format in the whole list");
 }
 
-}  // namespace
-
 Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensors& a_scale,
                         const OptionalTensors& b_scale, const OptionalTensors& bias,
                         const OptionalTensors& b_zero, const std::optional<Shape>& block_size,
@@ -93,8 +91,15 @@ Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensor
     in_context([&] { add(i); }, "in problem ", static_cast<int64_t>(i), " of the list");
   }
   std::erase_if(problems, [](const GemmProblem& each) { return each.m == 0 || each.n == 0; });
-  if (!problems.empty()) backend::run(problems, first_a.place);
+  const backend::ProblemList list = problems;
+  if (!list.empty()) backend::run(&list, first_a.place);
   return results;
+}
+
+}  // namespace
+
+void register_quant_gemm_list(Library& library) {
+  library.impl("quant_gemm_list", TORCH_BOX(&quant_gemm_list));
 }
 
 }  // namespace torch_ck::ops

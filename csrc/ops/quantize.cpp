@@ -64,8 +64,6 @@ void check_given_scale(const View& given, const View& x, const Shape& grid) {
   }
 }
 
-}  // namespace
-
 std::tuple<Tensor, Tensor> quantize(const Tensor& x, StringHandle dtype, const Shape& block_size,
                                     StringHandle scale_dtype, const OptionalTensor& scale) {
   const std::string dtype_name = take_string(dtype);
@@ -118,8 +116,12 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& x, StringHandle dtype, const S
   problem.q = static_cast<uint8_t*>(q.data_ptr());
   problem.scale = scales.data_ptr();
   if (given) problem.given_scale = copies.dense(*given).data;
-  backend::run(problem, input.place);
+  backend::run(&problem, input.place);
   return {q, scales};
 }
+
+}  // namespace
+
+void register_quantize(Library& library) { library.impl("quantize", TORCH_BOX(&quantize)); }
 
 }  // namespace torch_ck::ops

@@ -23,6 +23,12 @@ STABLE_TORCH_LIBRARY(ck, library) {
       "ScalarType? out_dtype=None, int[]? split_k=None, bool batch_invariant=False, "
       "str? a_format=None, str? b_format=None) -> Tensor[]");
   library.def(
+      "explain(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
+      "Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, int? n=None, "
+      "ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
+      "str? a_format=None, str? b_format=None, Tensor? offsets=None, str? target=None) "
+      "-> (str engine, str kernel, int split_k)");
+  library.def(
       "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "
       "str scale_dtype=\"float32\", Tensor? scale=None) -> (Tensor, Tensor)");
   library.def(

@@ -1,7 +1,7 @@
 """The typed faces of the ops. Validation is in C++, so that C++ callers get it too."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -207,6 +207,26 @@ def quant_gemm_list(
         a_format=a_format,
         b_format=b_format,
     )
+
+
+class KernelChoice(NamedTuple):
+    """What would run a call. Kernels' names may change from one release to the next."""
+
+    engine: str  # "cpu", "tile" or "wgmma"; "none" for an empty result
+    kernel: str
+    split_k: int
+
+
+def explain(*arguments: Any, target: str | None = None, **keywords: Any) -> KernelChoice:
+    """Says which kernel `quant_gemm` would run for these arguments, and runs nothing.
+
+    Args:
+        arguments: Those of `quant_gemm`, less `out`. With the keyword `offsets`, the call is
+            `grouped_quant_gemm`'s.
+        target: Plans for a common card of a target such as "gfx942" or "sm_90", which need not be
+            present. The default is the tensors' device.
+    """
+    return KernelChoice(*torch.ops.ck.explain(*arguments, target=target, **keywords))
 
 
 def _resolved(tensors: Sequence[Tensor] | None) -> Sequence[Tensor] | None:

@@ -1,0 +1,35 @@
+// The one place that asks the planners in turn. Pure functions, so no GPU is needed.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "core/kernel_choice.h"
+#include "gpu/hopper/fp8/plan.h"
+#include "gpu/hopper/mixed/plan.h"
+#include "gpu/tile/grouped_plan.h"
+
+namespace torch_ck::gpu {
+
+struct Gpu {
+  DeviceInfo info;
+  std::optional<hopper::Device> wgmma;  // where those kernels may run
+};
+
+// A common card of a target such as "gfx942" or "sm_90".
+std::optional<Gpu> typical_gpu(std::string_view target);
+std::string known_targets();
+
+using DensePlan = std::variant<hopper::Plan, hopper::mixed::Plan, tile::TilePlan>;
+using ExpertsPlan = std::variant<hopper::Plan, tile::GroupedPlan>;
+
+// What the wgmma planners decline goes to the tile engine, which runs every problem.
+DensePlan plan(const GemmProblem& problem, const Gpu& gpu);
+ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu);
+
+KernelChoice explain(const GemmProblem& problem, const Gpu& gpu);
+KernelChoice explain(const GroupedProblem& problem, const Gpu& gpu);
+
+}  // namespace torch_ck::gpu

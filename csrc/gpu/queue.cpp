@@ -1,0 +1,89 @@
+#include "gpu/queue.h"
+
+#include <cstdlib>
+#include <stdexcept>
+
+#include "gpu/hopper/fp8/fp8.h"
+#include "gpu/hopper/mixed/mixed.h"
+#include "gpu/mhc/mhc.h"
+#include "gpu/quantize/quantize.h"
+#include "gpu/tile/gemm.h"
+
+namespace torch_ck::gpu {
+namespace {
+
+#ifdef TORCH_CK_HOPPER
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+// Lets an H100 test and time the code that AMD GPUs run.
+[[maybe_unused]] bool tile_engine_is_forced() {
+  static const bool forced = [] {
+    const char* setting = std::getenv("TORCH_CK_ENGINE");
+    const std::string engine = setting != nullptr ? setting : "";
+    if (engine.empty() || engine == "tile") return !engine.empty();
+    throw std::runtime_error("torch_ck: TORCH_CK_ENGINE is '" + engine +
+                             "'; expected 'tile' or nothing");
+  }();
+  return forced;
+}
+
+}  // namespace
+
+Gpu Queue::gpu() const {
+  const DeviceInfo& info = device_info(device);
+  if constexpr (kHasWgmma) {
+    if (info.architecture == Architecture::kSm90 && !tile_engine_is_forced()) {
+      return {info, hopper::prepared_device(device)};
+    }
+  }
+  return {info};
+}
+
+void Queue::run(const GemmProblem& problem) const {
+  const Gpu card = gpu();
+  const DensePlan chosen = plan(problem, card);
+  if (const auto* tiles = std::get_if<tile::TilePlan>(&chosen)) {
+    run_plan(*tiles, problem, card.info, scratch(tiles->workspace_bytes()).get(), stream);
+  } else if constexpr (kHasWgmma) {
+    if (const auto* fp8 = std::get_if<hopper::Plan>(&chosen)) {
+      hopper::quant_gemm(problem, *fp8, stream);
+    } else {
+      hopper::mixed::quant_gemm(problem, std::get<hopper::mixed::Plan>(chosen), device, stream);
+    }
+  }
+}
+
+void Queue::run(const GroupedProblem& problem) const {
+  const Gpu card = gpu();
+  const ExpertsPlan chosen = plan(problem, card);
+  if (const auto* groups = std::get_if<tile::GroupedPlan>(&chosen)) {
+    run_plan(*groups, problem, card.info, scratch(groups->tiles.workspace_bytes()).get(), stream);
+  } else if constexpr (kHasWgmma) {
+    hopper::quant_gemm(problem, std::get<hopper::Plan>(chosen), stream);
+  }
+}
+
+void Queue::run(std::span<const GemmProblem> problems) const {
+  const DeviceInfo& info = device_info(device);
+  const tile::ListPlan chosen = tile::plan_list(problems, info);
+  run_plan(chosen, problems, info, scratch(workspace_bytes(chosen)).get(), stream);
+}
+
+void Queue::run(const QuantizeProblem& problem) const {
+  const DeviceInfo& info = device_info(device);
+  quantize(problem, info, scratch(workspace_bytes(problem, info)).get(), stream);
+}
+
+void Queue::run(const MhcPreProblem& problem) const {
+  const DeviceInfo& info = device_info(device);
+  mhc_pre(problem, info, scratch(workspace_bytes(problem, info)).get(), stream);
+}
+
+void Queue::run(const MhcPostProblem& problem) const {
+  mhc_post(problem, device_info(device), stream);
+}
+
+}  // namespace torch_ck::gpu
