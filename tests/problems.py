@@ -39,6 +39,7 @@ class Case:
     b_scale: str = "fp32"
     zero_points: bool = False
     bias: str | None = None
+    outer: tuple[int, int] | None = None  # TENSOR or ROW
     out: str = "fp32"
     layout: str | tuple[int, int] = "plain"
     split_k: int | None = None
@@ -60,6 +61,8 @@ class Case:
 
     def shape_tells(self, block):
         """Whether a scale's shape is enough for the op to find this blocking."""
+        if block == BLOCK and self.a_block and self.n == -(-self.k // 128) > 1:
+            return self.a_block[1] != WHOLE and self.a_block[1] < self.k
         return block in (None, TENSOR, ROW, GROUP, BLOCK) or (
             block[0] == 1 and self.k % block[1] == 0
         )
@@ -100,11 +103,17 @@ class Problem:
         a_limit = 2 if case.zero_points else 4
         self.a, self.a_scale = self.operand(case.m, case.a, case.a_block, case.a_scale, a_limit)
         self.b, self.b_scale = self.operand(case.n, case.b, case.b_block, case.b_scale, 8, stack)
-        self.b_zero = self.bias = None
+        self.b_zero = self.bias = self.outer_scale = None
         if case.zero_points:
             self.b_zero = self.integers(0, 15, self.b_scale.shape).to(torch.uint8)
         if case.bias:
             self.bias = encode(self.values((*stack, case.n), case.k**0.5, 64), case.bias)
+        if case.outer:
+            shape = (*stack, case.n) if case.outer == ROW else stack
+            exact = case.data == "integer"
+            self.outer_scale = (
+                2 ** self.integers(0, 2, shape) / 2 if exact else self.uniform(shape) + 0.1
+            )
 
     def integers(self, low, high, shape):
         return torch.randint(low, high + 1, shape, generator=self.generator, device=self.device)
@@ -143,6 +152,8 @@ class Problem:
             a = a * reference.spread(decode(self.a_scale, case.a_scale), a.shape, case.a_block)
         if case.b_block:
             b = b * reference.spread(decode(self.b_scale, case.b_scale), b.shape, case.b_block)
+        if case.outer:
+            b = b * self.outer_scale.double().reshape(*b.shape[:-2], -1, 1)
         return a, b, None if self.bias is None else self.bias.double()
 
     def expected(self):
@@ -155,6 +166,8 @@ class Problem:
             name: getattr(self, name) for name in ("a", "b", "a_scale", "b_scale", "bias", "b_zero")
         }
         call |= {"split_k": case.split_k, "batch_invariant": case.batch_invariant}
+        if case.outer:
+            call["outer_scale"] = self.outer_scale
         if case.layout != "plain":
             sizes = () if case.layout == "preshuffled" else case.layout
             call["b"] = reference.preshuffle(self.b, *sizes)
@@ -258,9 +271,9 @@ class GroupedProblem(Problem):
 def list_arguments(problems):
     """One call of quant_gemm_list for problems that differ only in what its lists hold."""
     calls = [problem.arguments(n=problem.case.n) for problem in problems]
-    lists = ("a", "b", "a_scale", "b_scale", "bias", "b_zero", "n", "split_k")
+    lists = ("a", "b", "a_scale", "b_scale", "bias", "b_zero", "outer_scale", "n", "split_k")
     call = {name: value for each in calls for name, value in each.items()}
-    call |= {name: [each[name] for each in calls] for name in lists if call[name] is not None}
+    call |= {name: [each[name] for each in calls] for name in lists if call.get(name) is not None}
     return call | {"out_dtype": DTYPES[problems[0].case.out]}
 
 

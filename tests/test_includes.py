@@ -15,7 +15,7 @@ MAY_INCLUDE = {
     "gpu/quantize": KERNELS,
     "gpu/mhc": KERNELS,
     "gpu/tile": KERNELS,
-    "gpu/hopper": KERNELS,
+    "gpu/hopper": (*KERNELS, "gpu/hopper/fp8"),
     "gpu/hopper/fp8": (*KERNELS, "gpu/hopper"),
     "gpu/hopper/mixed": (*KERNELS, "gpu/hopper", "gpu/hopper/fp8"),
 }

@@ -13,6 +13,7 @@ struct ExpertStrides {
   int64_t b_scale = 0;
   int64_t b_zero = 0;
   int64_t bias = 0;
+  int64_t outer_scale = 0;
 };
 
 CK_HOST_DEVICE BlockValues advanced(BlockValues values, int64_t elements) {
@@ -37,6 +38,7 @@ struct GroupedProblem {
     problem.b_scale = advanced(first.b_scale, expert * strides.b_scale);
     problem.b_zero = advanced(first.b_zero, expert * strides.b_zero);
     problem.bias = advanced(first.bias, expert * strides.bias);
+    problem.outer_scale = advanced(first.outer_scale, expert * strides.outer_scale);
     return problem;
   }
 };

@@ -5,7 +5,8 @@
 
 namespace torch_ck {
 
-// out[i, j] = sum over k of a[i, k] a_scale(i, k) (b[j, k] - b_zero(j, k)) b_scale(j, k) + bias(j)
+// sum[i, j] = sum over k of a[i, k] a_scale(i, k) (b[j, k] - b_zero(j, k)) b_scale(j, k)
+// out[i, j] = sum[i, j] outer_scale(j) + bias(j)
 struct GemmProblem {
   int m = 0;  // at least 1
   int n = 0;  // at least 1
@@ -14,8 +15,9 @@ struct GemmProblem {
   Operand b;
   BlockValues a_scale;  // one row to a block, or the whole axis
   BlockValues b_scale;
-  BlockValues b_zero;  // INT4 only, where it takes the place of 8; blocked like b_scale
-  BlockValues bias;    // its rows are the output's columns
+  BlockValues b_zero;       // INT4 only, where it takes the place of 8; blocked like b_scale
+  BlockValues bias;         // its rows are the output's columns
+  BlockValues outer_scale;  // float32; likewise
   Output out;
   int split_k = 0;  // 0 lets the planner choose
   bool batch_invariant = false;

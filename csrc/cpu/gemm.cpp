@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/epilogue.h"
 #include "core/split_k.h"
 #include "cpu/kernels.h"
 #include "cpu/tiles.h"
@@ -35,6 +36,7 @@ struct Scratch {
     take(panel, plan.stream ? 0 : plan.step / plan.kernels->per_word * columns);
     take(sums, rows * sums_stride);
     take(slice_sums, plan.slices > 1 ? rows * sums_stride : 0);
+    take(outer_scales, sums_stride);
     take(bias, sums_stride);
     take(ordered, sums_stride);
   }
@@ -50,6 +52,7 @@ struct Scratch {
   Word* panel = nullptr;
   float* sums = nullptr;  // its columns are in the order of b's stored rows
   float* slice_sums = nullptr;
+  float* outer_scales = nullptr;
   float* bias = nullptr;
   float* ordered = nullptr;  // a row of sums with permuteN undone
 };
@@ -190,19 +193,21 @@ class Worker {
     const RowPermutation permutation = problem_.b.permutation;
     const auto columns =
         static_cast<int>(std::min<int64_t>(pass.columns, problem_.n - pass.first_column));
-    if (problem_.bias.present()) {
-      read_rows(set_, problem_.bias, pass.first_column, columns, 0, scratch_.bias);
-    } else {
-      std::fill_n(scratch_.bias, columns, 0.0F);
-    }
+    const auto read = [&](const BlockValues& values, float if_absent, float* target) {
+      if (values.present()) return read_rows(set_, values, pass.first_column, columns, 0, target);
+      std::fill_n(target, columns, if_absent);
+    };
+    read(problem_.outer_scale, kNoScale, scratch_.outer_scales);
+    read(problem_.bias, kNoBias, scratch_.bias);
     for (int row = 0; row < pass.rows; ++row) {
-      const float* sums = scratch_.sums + row * scratch_.sums_stride;
+      float* sums = scratch_.sums + row * scratch_.sums_stride;
       if (!permutation.is_identity()) {
         for (int i = 0; i < pass.columns; ++i) scratch_.ordered[permutation.column_of(i)] = sums[i];
         sums = scratch_.ordered;
       }
       const int64_t index = (pass.first_row + row) * out.row_stride + pass.first_column;
-      set_.narrow(sums, scratch_.bias, columns, out.format,
+      set_.finish(sums, scratch_.outer_scales, scratch_.bias, columns);
+      set_.narrow(sums, columns, out.format,
                   static_cast<uint8_t*>(out.data) + bytes_of(out.format, index));
     }
   }

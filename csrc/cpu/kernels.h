@@ -112,8 +112,9 @@ struct InstructionSet {
   const MhcKernels* mhc;
 
   void (*widen)(const uint8_t* codes, Format format, int count, float* values);
-  // Rounds sums + bias into a row of the output.
-  void (*narrow)(const float* sums, const float* bias, int count, Format format, uint8_t* out);
+  // The epilogue, in place, and then the rounding into a row of the output.
+  void (*finish)(float* sums, const float* scales, const float* bias, int count);
+  void (*narrow)(const float* sums, int count, Format format, uint8_t* out);
   // Whether a bfloat16 row holds a value other than zero whose magnitude is below `limit`'s.
   bool (*any_below)(const uint8_t* row, int64_t count, uint16_t limit);
   // Raises each group's entry to the group's greatest magnitude_bits().

@@ -45,10 +45,9 @@ class TokenStrip {
   }
 
   void store_sum(const InstructionSet& set, const float* weights, uint8_t* row) const {
-    static constexpr std::array<float, kStripWidth> kNoBias{};
     alignas(kCacheLine) std::array<float, kStripWidth> sums;
     set.mhc->mix(strip(), weights, sums.data());
-    set.narrow(sums.data(), kNoBias.data(), width_, format_, row + offset_);
+    set.narrow(sums.data(), width_, format_, row + offset_);
   }
 
  private:

@@ -60,7 +60,7 @@ std::string known_targets() {
 }
 
 DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
-  if (gpu.wgmma) {
+  if (gpu.wgmma && !problem.outer_scale.present()) {
     if (const auto fp8 = hopper::best_plan(problem, *gpu.wgmma)) return *fp8;
     if (const auto mixed = hopper::mixed::best_plan(problem, *gpu.wgmma)) return *mixed;
   }
@@ -68,7 +68,7 @@ DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
 }
 
 ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu) {
-  if (gpu.wgmma) {
+  if (gpu.wgmma && !problem.first.outer_scale.present()) {
     if (const auto fp8 = hopper::best_plan(problem, *gpu.wgmma)) return *fp8;
   }
   return tile::plan_groups(problem, gpu.info);

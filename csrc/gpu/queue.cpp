@@ -30,6 +30,10 @@ constexpr bool kHasWgmma = false;
   return forced;
 }
 
+void refuse_outer_scale(const GemmProblem& problem) {
+  if (problem.outer_scale.present()) throw std::runtime_error("torch_ck: outer_scale needs a CPU");
+}
+
 }  // namespace
 
 Gpu Queue::gpu() const {
@@ -43,6 +47,7 @@ Gpu Queue::gpu() const {
 }
 
 void Queue::run(const GemmProblem& problem) const {
+  refuse_outer_scale(problem);
   const Gpu card = gpu();
   const DensePlan chosen = plan(problem, card);
   if (const auto* tiles = std::get_if<tile::TilePlan>(&chosen)) {
@@ -57,6 +62,7 @@ void Queue::run(const GemmProblem& problem) const {
 }
 
 void Queue::run(const GroupedProblem& problem) const {
+  refuse_outer_scale(problem.first);
   const Gpu card = gpu();
   const ExpertsPlan chosen = plan(problem, card);
   if (const auto* groups = std::get_if<tile::GroupedPlan>(&chosen)) {
@@ -67,6 +73,7 @@ void Queue::run(const GroupedProblem& problem) const {
 }
 
 void Queue::run(std::span<const GemmProblem> problems) const {
+  refuse_outer_scale(problems.front());
   const DeviceInfo& info = device_info(device);
   const tile::ListPlan chosen = tile::plan_list(problems, info);
   run_plan(chosen, problems, info, scratch(workspace_bytes(chosen)).get(), stream);

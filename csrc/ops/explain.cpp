@@ -12,10 +12,11 @@ std::tuple<std::string, std::string, int64_t> explain(
     const std::optional<Shape>& block_size, std::optional<int64_t> n,
     std::optional<Dtype> out_dtype, std::optional<int64_t> split_k, bool batch_invariant,
     std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
-    const OptionalTensor& offsets, std::optional<StringHandle> target) {
+    const OptionalTensor& outer_scale, const OptionalTensor& offsets,
+    std::optional<StringHandle> target) {
   const std::optional<std::string> target_name = take_string(target);
   const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
-                               batch_invariant, a_format, b_format);
+                               batch_invariant, a_format, b_format, outer_scale);
   const std::optional<gpu::Gpu> card = gpu::typical_gpu(target_name.value_or(""));
   if (target_name && !card) {
     refuse("target is '", *target_name, "'; expected one of ", gpu::known_targets());

@@ -29,6 +29,44 @@ BlockValues bias_values(const View& bias, int n) {
           .row_shift = canonical_shift(n, 0)};
 }
 
+BlockValues outer_scale_values(const View& scale, int n) {
+  if (scale.dtype != Dtype::kFloat32) {
+    refuse("outer_scale has dtype ", scale.dtype, "; expected float32");
+  }
+  if (scale.numel() == 1) return {.data = scale.data};
+  if (scale.rank() > 2 || scale.sizes[0] != n || scale.numel() != n) {
+    refuse("outer_scale has shape ", scale.sizes, "; expected one element, or [", n, "]");
+  }
+  return {.data = scale.data, .row_stride = scale.strides[0], .row_shift = 0};
+}
+
+// torch._scaled_mm takes row scales as [1, N], which is also the grid of 128 x 128 blocks where N
+// is K / 128. Its callers have a scale for each row of `a`, or one in all.
+void refuse_transposed_rows(const View& b_scale, const GemmProblem& problem) {
+  if (!problem.b_scale.varies_along_k()) return;
+  if (!problem.a_scale.present() || problem.a_scale.varies_along_k()) return;
+  if (b_scale.rank() == 2 && b_scale.sizes[0] == 1 && b_scale.sizes[1] == problem.n) {
+    refuse("b_scale has shape ", b_scale.sizes,
+           ", which could be a scale for each output column "
+           "or one block of 128 rows; expected ",
+           Shape{problem.n, 1},
+           " for the first, or "
+           "block_size=(128, 128) for the second");
+  }
+}
+
+// shuffle_bq's result has the shape of a stack of experts' scales. It is taken as such only where
+// its tiles have a depth that Composable Kernel uses, and `a` does not suggest row scales.
+void refuse_stack(const View& b_scale, const GemmProblem& problem) {
+  if (b_scale.rank() != 3 || b_scale.sizes[0] <= 1 || problem.k == 0) return;
+  const int64_t tile_depth = b_scale.sizes[2] << problem.b_scale.k_shift;
+  const bool by_row = problem.a_scale.present() && !problem.a_scale.varies_along_k();
+  if (tile_depth >= 128 && tile_depth <= 512 && !(by_row && b_scale.sizes[2] == 1)) return;
+  refuse("b_scale has shape ", b_scale.sizes,
+         ", like the scales of a stack of experts; expected "
+         "one expert's, or block_size with the result of shuffle_bq");
+}
+
 void check_zero_points(const View& b_zero, const std::optional<View>& b_scale, Format b_format) {
   if (b_format != Format::kInt4) refuse("b_zero was given, but b is not INT4; expected None");
   if (b_zero.dtype != Dtype::kUInt8) refuse("b_zero has dtype ", b_zero.dtype, "; expected uint8");
@@ -44,7 +82,8 @@ GemmCall gather(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
                 const OptionalTensor& b_scale, const OptionalTensor& bias,
                 const OptionalTensor& b_zero, const std::optional<Shape>& block_size,
                 std::optional<int64_t> n, std::optional<int64_t> split_k, bool batch_invariant,
-                std::optional<StringHandle> a_format, std::optional<StringHandle> b_format) {
+                std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
+                const OptionalTensor& outer_scale) {
   return {take_string(a_format),
           take_string(b_format),
           View("a", a),
@@ -53,6 +92,7 @@ GemmCall gather(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
           view_if_present("b_scale", b_scale),
           view_if_present("bias", bias),
           view_if_present("b_zero", b_zero),
+          view_if_present("outer_scale", outer_scale),
           block_size,
           n,
           split_k,
@@ -72,6 +112,7 @@ GemmProblem describe_all_but_weight(const GemmCall& call, Copies& copies) {
   problem.split_k = checked_split_k(call.split_k, k);
   problem.batch_invariant = call.batch_invariant;
   if (call.bias) problem.bias = bias_values(*call.bias, n);
+  if (call.outer_scale) problem.outer_scale = outer_scale_values(*call.outer_scale, n);
   if (call.b_zero) check_zero_points(*call.b_zero, call.b_scale, b_format);
 
   std::optional<Blocking> named;
@@ -80,12 +121,16 @@ GemmProblem describe_all_but_weight(const GemmCall& call, Copies& copies) {
   if (call.b_scale) {
     const Format format = scale_format("b_scale", call.b_scale->dtype);
     problem.b_scale = b_scale_values(*call.b_scale, format, n, k, named, copies);
+    if (!named) {
+      refuse_transposed_rows(*call.b_scale, problem);
+      refuse_stack(*call.b_scale, problem);
+    }
   }
   if (call.b_zero) {
     problem.b_zero = b_scale_values(*call.b_zero, Format::kUInt8, n, k, named, copies);
   }
   // An empty sum is zero even under a NaN scale.
-  if (k == 0) problem.a_scale = problem.b_scale = problem.b_zero = {};
+  if (k == 0) problem.a_scale = problem.b_scale = problem.b_zero = problem.outer_scale = {};
 
   problem.a = plain_rows(call.a, a_format, copies);
   problem.b.format = b_format;

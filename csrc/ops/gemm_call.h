@@ -21,6 +21,7 @@ struct GemmCall {
   std::optional<View> b_scale;
   std::optional<View> bias;
   std::optional<View> b_zero;
+  std::optional<View> outer_scale;
   const std::optional<Shape>& block_size;
   std::optional<int64_t> n;
   std::optional<int64_t> split_k;
@@ -30,7 +31,7 @@ struct GemmCall {
   void for_each_tensor(Visit visit) const {
     visit(a);
     visit(b);
-    for (const auto* view : {&a_scale, &b_scale, &bias, &b_zero}) {
+    for (const auto* view : {&a_scale, &b_scale, &bias, &b_zero, &outer_scale}) {
       if (*view) visit(**view);
     }
   }
@@ -40,7 +41,8 @@ GemmCall gather(const Tensor& a, const Tensor& b, const OptionalTensor& a_scale,
                 const OptionalTensor& b_scale, const OptionalTensor& bias,
                 const OptionalTensor& b_zero, const std::optional<Shape>& block_size,
                 std::optional<int64_t> n, std::optional<int64_t> split_k, bool batch_invariant,
-                std::optional<StringHandle> a_format, std::optional<StringHandle> b_format);
+                std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
+                const OptionalTensor& outer_scale);
 
 // Everything but the output. M and N may still be 0 here.
 GemmProblem describe(const GemmCall& call, Copies& copies);

@@ -32,6 +32,11 @@ void check_ranks(const GemmCall& call) {
              "], or [", experts, ", blocks along N, blocks along K], not shuffled");
     }
   }
+  if (call.outer_scale &&
+      (call.outer_scale->rank() == 0 || call.outer_scale->sizes[0] != experts)) {
+    refuse("outer_scale has shape ", call.outer_scale->sizes, "; with the experts of b expected [",
+           experts, "] or [", experts, ", N]");
+  }
   if (call.bias && (call.bias->rank() != 2 || call.bias->sizes[0] != experts)) {
     refuse("bias has shape ", call.bias->sizes, "; with the experts of b expected [", experts,
            ", N]");
@@ -66,9 +71,9 @@ Tensor grouped_quant_gemm(const Tensor& a, const Tensor& b, const Tensor& offset
                           const std::optional<Shape>& block_size, std::optional<int64_t> n,
                           std::optional<Dtype> out_dtype, std::optional<int64_t> split_k,
                           bool batch_invariant, std::optional<StringHandle> a_format,
-                          std::optional<StringHandle> b_format) {
+                          std::optional<StringHandle> b_format, const OptionalTensor& outer_scale) {
   const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
-                               batch_invariant, a_format, b_format);
+                               batch_invariant, a_format, b_format, outer_scale);
   const Dtype dtype = result_dtype(call.a, out_dtype);
   Copies copies;
   GroupedProblem grouped = describe_experts(call, View("offsets", offsets), copies);
@@ -100,6 +105,7 @@ GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Cop
   call.b = first_expert(stacks.b);
   unstack(call.b_scale, grouped.strides.b_scale);
   unstack(call.b_zero, grouped.strides.b_zero);
+  unstack(call.outer_scale, grouped.strides.outer_scale);
   unstack(call.bias, grouped.strides.bias);
   grouped.first = in_context([&] { return describe_all_but_weight(call, copies); },
                              "shapes are without the axis E, and a scale of rows has two axes");

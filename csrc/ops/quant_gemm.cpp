@@ -31,9 +31,10 @@ Tensor quant_gemm(const Tensor& a, const Tensor& b, const OptionalTensor& a_scal
                   const OptionalTensor& b_zero, const std::optional<Shape>& block_size,
                   std::optional<int64_t> n, std::optional<Dtype> out_dtype,
                   std::optional<int64_t> split_k, bool batch_invariant,
-                  std::optional<StringHandle> a_format, std::optional<StringHandle> b_format) {
+                  std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
+                  const OptionalTensor& outer_scale) {
   const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
-                               batch_invariant, a_format, b_format);
+                               batch_invariant, a_format, b_format, outer_scale);
   const Dtype dtype = result_dtype(call.a, out_dtype);
   Copies copies;
   GemmProblem problem = describe(call, copies);
@@ -47,9 +48,10 @@ void quant_gemm_out(const Tensor& out, const Tensor& a, const Tensor& b,
                     const OptionalTensor& bias, const OptionalTensor& b_zero,
                     const std::optional<Shape>& block_size, std::optional<int64_t> n,
                     std::optional<int64_t> split_k, bool batch_invariant,
-                    std::optional<StringHandle> a_format, std::optional<StringHandle> b_format) {
+                    std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
+                    const OptionalTensor& outer_scale) {
   const GemmCall call = gather(a, b, a_scale, b_scale, bias, b_zero, block_size, n, split_k,
-                               batch_invariant, a_format, b_format);
+                               batch_invariant, a_format, b_format, outer_scale);
   const View target("out", out);
   require_same_place(target, call.a);
   float_format(target.name, target.dtype);

@@ -20,17 +20,8 @@ void check_length(const char* argument, const std::optional<std::vector<T>>& lis
   if (list) check_length(argument, *list, a);
 }
 
-// The dispatcher does not look into optional lists, so tensors that it would unwrap arrive here.
 std::optional<View> entry(const char* argument, const OptionalTensors& list, size_t i) {
-  if (!list) return std::nullopt;
-  const View view(argument, (*list)[i]);
-  int64_t offset = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset((*list)[i].get(), &offset));
-  const bool has_storage = reinterpret_cast<intptr_t>(view.data) != offset * view.element_bytes;
-  if (!has_storage && view.numel() != 0 && view.place.type != aoti_torch_device_type_meta()) {
-    refuse(argument, " has no memory of its own, like a tensor subclass; expected a plain tensor");
-  }
-  return view;
+  return list ? std::optional(View(argument, (*list)[i])) : std::nullopt;
 }
 
 std::optional<int64_t> entry(const std::optional<Shape>& list, size_t i) {
@@ -49,8 +40,8 @@ Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensor
                         const OptionalTensors& b_zero, const std::optional<Shape>& block_size,
                         const std::optional<Shape>& n, std::optional<Dtype> out_dtype,
                         const std::optional<Shape>& split_k, bool batch_invariant,
-                        std::optional<StringHandle> a_format,
-                        std::optional<StringHandle> b_format) {
+                        std::optional<StringHandle> a_format, std::optional<StringHandle> b_format,
+                        const OptionalTensors& outer_scale) {
   const std::optional<std::string> a_named = take_string(a_format);
   const std::optional<std::string> b_named = take_string(b_format);
   check_length("b", b, a);
@@ -58,6 +49,7 @@ Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensor
   check_length("b_scale", b_scale, a);
   check_length("bias", bias, a);
   check_length("b_zero", b_zero, a);
+  check_length("outer_scale", outer_scale, a);
   check_length("n", n, a);
   check_length("split_k", split_k, a);
   if (a.empty()) return {};
@@ -76,6 +68,7 @@ Tensors quant_gemm_list(const Tensors& a, const Tensors& b, const OptionalTensor
                         .b_scale = entry("b_scale", b_scale, i),
                         .bias = entry("bias", bias, i),
                         .b_zero = entry("b_zero", b_zero, i),
+                        .outer_scale = entry("outer_scale", outer_scale, i),
                         .block_size = block_size,
                         .n = entry(n, i),
                         .split_k = entry(split_k, i),

@@ -6,27 +6,28 @@ STABLE_TORCH_LIBRARY(ck, library) {
       "quant_gemm(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
       "Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, int? n=None, "
       "ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
-      "str? a_format=None, str? b_format=None) -> Tensor");
+      "str? a_format=None, str? b_format=None, Tensor? outer_scale=None) -> Tensor");
   library.def(
       "quant_gemm_out(Tensor(a!) out, Tensor a, Tensor b, Tensor? a_scale=None, "
       "Tensor? b_scale=None, *, Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, "
       "int? n=None, int? split_k=None, bool batch_invariant=False, str? a_format=None, "
-      "str? b_format=None) -> ()");
+      "str? b_format=None, Tensor? outer_scale=None) -> ()");
   library.def(
       "grouped_quant_gemm(Tensor a, Tensor b, Tensor offsets, Tensor? a_scale=None, "
       "Tensor? b_scale=None, *, Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, "
       "int? n=None, ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
-      "str? a_format=None, str? b_format=None) -> Tensor");
+      "str? a_format=None, str? b_format=None, Tensor? outer_scale=None) -> Tensor");
   library.def(
       "quant_gemm_list(Tensor[] a, Tensor[] b, Tensor[]? a_scale=None, Tensor[]? b_scale=None, *, "
       "Tensor[]? bias=None, Tensor[]? b_zero=None, int[]? block_size=None, int[]? n=None, "
       "ScalarType? out_dtype=None, int[]? split_k=None, bool batch_invariant=False, "
-      "str? a_format=None, str? b_format=None) -> Tensor[]");
+      "str? a_format=None, str? b_format=None, Tensor[]? outer_scale=None) -> Tensor[]");
   library.def(
       "explain(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
       "Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, int? n=None, "
       "ScalarType? out_dtype=None, int? split_k=None, bool batch_invariant=False, "
-      "str? a_format=None, str? b_format=None, Tensor? offsets=None, str? target=None) "
+      "str? a_format=None, str? b_format=None, Tensor? outer_scale=None, Tensor? offsets=None, "
+      "str? target=None) "
       "-> (str engine, str kernel, int split_k)");
   library.def(
       "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "

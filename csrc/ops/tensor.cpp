@@ -46,6 +46,29 @@ Tensor integer_alias(const View& view) {
   return Tensor(handle);
 }
 
+// FSDP and offloading shrink a tensor's storage and leave its shape. A subclass has none at all,
+// and arrives here in an optional list, which the dispatcher does not look into.
+void* checked_memory(const View& view, const Tensor& tensor) {
+  AtenTensorHandle handle = tensor.get();
+  int64_t offset = 0;
+  int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(handle, &offset));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(handle, &bytes));
+  int64_t end = offset + 1;
+  for (int axis = 0; axis < view.rank(); ++axis) end += (view.sizes[axis] - 1) * view.strides[axis];
+  if (end * view.element_bytes > bytes) {
+    refuse(view.name, " has a storage of ", bytes,
+           " bytes, as if it were freed or offloaded; its "
+           "shape ",
+           view.sizes, " needs ", end * view.element_bytes);
+  }
+  void* const data = tensor.data_ptr();
+  if (reinterpret_cast<intptr_t>(data) == offset * view.element_bytes) {
+    refuse(view.name, " has no memory of its own, like a tensor subclass; expected a plain tensor");
+  }
+  return data;
+}
+
 }  // namespace
 
 std::string text(Dtype dtype) {
@@ -95,10 +118,11 @@ View::View(const char* argument, const Tensor& tensor) : name(argument) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(handle, &place.index));
   dtype = static_cast<Dtype>(code);
   element_bytes = static_cast<int64_t>(aoti_torch_dtype_element_size(code));
-  data = tensor.data_ptr();
   const auto size_list = tensor.sizes();
   sizes = Dims(size_list.data(), size_list.size());
   strides = Dims(tensor.strides().data(), size_list.size());
+  const bool has_elements = numel() != 0 && place.type != aoti_torch_device_type_meta();
+  data = has_elements ? checked_memory(*this, tensor) : tensor.data_ptr();
 }
 
 std::optional<View> view_if_present(const char* argument, const std::optional<Tensor>& tensor) {

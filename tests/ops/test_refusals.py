@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import grouped_quant_gemm, quant_gemm, quant_gemm_list, quant_gemm_out
+from problems import ROW, Case, grouped_quant_gemm, quant_gemm, quant_gemm_list, quant_gemm_out
 from torch import bfloat16, float32, float64, int8, int32, uint8
 
 import torch_ck
@@ -315,3 +315,34 @@ QUANTIZE_REFUSALS = {
 def test_quantize_refusal(device, changes, words):
     call = made({"x": Zeros(4, 256)} | changes, device)
     assert_refused(lambda: torch.ops.ck.quantize(**call), words)
+
+
+def test_row_scales_of_scaled_mm_are_not_read_as_blocks(device):
+    problem = Case(n=4, k=512, a_block=ROW, b_block=ROW).build(device)
+    with pytest.raises(RuntimeError, match=r"shape \[1, 4\], which could be.*expected \[4, 1\]"):
+        problem.run(b_scale=problem.b_scale.T)
+    Case(n=4, k=512, a_block=ROW).build(device).check(block_size=(128, 128))
+    Case(n=4, k=512).check(device)
+
+
+@pytest.mark.parametrize(
+    ("experts", "case"),
+    [
+        (4, Case(k=512, a_block=ROW, b_block=ROW)),
+        (8, Case(k=512, a="bf16", a_block=None, b_block=ROW)),
+        (4, Case(k=4096, a="bf16", b="int4", a_block=None, b_block=(1, 128))),
+    ],
+)
+def test_a_stack_of_scales_is_not_read_as_shuffled_ones(experts, case, device):
+    problem = case.build(device)
+    with pytest.raises(RuntimeError, match="like the scales of a stack of experts"):
+        problem.run(b_scale=torch.stack([problem.b_scale] * experts))
+
+
+@pytest.mark.parametrize("name", ["a", "b", "a_scale", "b_scale", "bias"])
+@pytest.mark.parametrize("kept_bytes", [0, 4])
+def test_a_shrunken_storage_is_refused(name, kept_bytes, device):
+    problem = Case(bias="fp32").build(device)
+    getattr(problem, name).untyped_storage().resize_(kept_bytes)
+    with pytest.raises(RuntimeError, match=f"{name} has a storage of {kept_bytes} bytes"):
+        problem.run()

@@ -31,6 +31,7 @@ def quant_gemm(
     batch_invariant: bool = False,
     a_format: PackedFormat | None = None,
     b_format: PackedFormat | None = None,
+    outer_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Computes `(a * a_scale) @ (b * b_scale).T + bias` in fp32, without dequantized copies.
@@ -51,6 +52,7 @@ def quant_gemm(
         batch_invariant: Makes a row's bits independent of M and of the row's position.
         a_format: How to read a uint8 `a`. The default is FP4 under an E8M0 scale, else INT4.
         b_format: The same for `b`.
+        outer_scale: float32, one element or `[N]`. It multiplies the sum, before the bias.
         out: Where to write the result. It must not overlap an input, or require grad while grad
             mode is on.
 
@@ -65,7 +67,7 @@ def quant_gemm(
     if out is None:
         is_plain = bias is None and b_zero is None and block_size is None and n is None
         is_plain = is_plain and out_dtype is None and split_k is None and not batch_invariant
-        if is_plain and a_format is None and b_format is None:
+        if is_plain and a_format is None and b_format is None and outer_scale is None:
             return QUANT_GEMM(a, b, a_scale, b_scale)  # keywords nearly double the host time
         return QUANT_GEMM(
             a,
@@ -81,6 +83,7 @@ def quant_gemm(
             batch_invariant=batch_invariant,
             a_format=a_format,
             b_format=b_format,
+            outer_scale=outer_scale,
         )
     if out_dtype is not None and out_dtype != out.dtype:
         raise RuntimeError(f"out_dtype is {out_dtype}; expected None or out's dtype, {out.dtype}")
@@ -98,6 +101,7 @@ def quant_gemm(
         batch_invariant=batch_invariant,
         a_format=a_format,
         b_format=b_format,
+        outer_scale=outer_scale,
     )
     return out
 
@@ -118,6 +122,7 @@ def grouped_quant_gemm(
     batch_invariant: bool = False,
     a_format: PackedFormat | None = None,
     b_format: PackedFormat | None = None,
+    outer_scale: Tensor | None = None,
 ) -> Tensor:
     """`quant_gemm` for a mixture of experts: each run of rows meets its own expert's weight.
 
@@ -129,6 +134,7 @@ def grouped_quant_gemm(
         a_scale: One element, or `[T, ceil(K/gk)]`.
         b_scale: `[E]`, or `[E, ceil(N/gn), ceil(K/gk)]`.
         bias: `[E, N]`.
+        outer_scale: float32, `[E]` or `[E, N]`.
         b_zero: uint8 zero points of an INT4 `b`, shaped like `b_scale`.
 
     The other arguments are those of `quant_gemm`, and hold for every expert.
@@ -143,7 +149,7 @@ def grouped_quant_gemm(
         raise RuntimeError(AITER_MARK_ERROR)
     is_plain = bias is None and b_zero is None and block_size is None and n is None
     is_plain = is_plain and out_dtype is None and split_k is None and not batch_invariant
-    if is_plain and a_format is None and b_format is None:
+    if is_plain and a_format is None and b_format is None and outer_scale is None:
         return GROUPED_QUANT_GEMM(a, b, offsets, a_scale, b_scale)
     return GROUPED_QUANT_GEMM(
         a,
@@ -160,6 +166,7 @@ def grouped_quant_gemm(
         batch_invariant=batch_invariant,
         a_format=a_format,
         b_format=b_format,
+        outer_scale=outer_scale,
     )
 
 
@@ -178,6 +185,7 @@ def quant_gemm_list(
     batch_invariant: bool = False,
     a_format: PackedFormat | None = None,
     b_format: PackedFormat | None = None,
+    outer_scale: Sequence[Tensor] | None = None,
 ) -> list[Tensor]:
     """Several `quant_gemm` problems at once, each with its own M, N, K and `split_k`.
 
@@ -206,6 +214,7 @@ def quant_gemm_list(
         batch_invariant=batch_invariant,
         a_format=a_format,
         b_format=b_format,
+        outer_scale=_resolved(outer_scale),
     )
 
 

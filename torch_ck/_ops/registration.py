@@ -42,11 +42,13 @@ def _fake_quant_gemm(
     *,
     bias: Tensor | None = None,
     b_zero: Tensor | None = None,
+    outer_scale: Tensor | None = None,
     n: int | None = None,
     out_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Tensor:
-    _require_device_of("a", a, b=b, a_scale=a_scale, b_scale=b_scale, bias=bias, b_zero=b_zero)
+    _require_device_of("a", a, b=b, a_scale=a_scale, b_scale=b_scale)
+    _require_device_of("a", a, bias=bias, b_zero=b_zero, outer_scale=outer_scale)
     if a.ndim == 0 or b.ndim not in (2, 4, 6):
         raise RuntimeError(
             f"a has shape {list(a.shape)} and b {list(b.shape)}; expected [..., K], and [N, K] or "
@@ -71,13 +73,13 @@ def _fake_grouped_quant_gemm(
     *,
     bias: Tensor | None = None,
     b_zero: Tensor | None = None,
+    outer_scale: Tensor | None = None,
     n: int | None = None,
     out_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Tensor:
-    _require_device_of(
-        "a", a, b=b, offsets=offsets, a_scale=a_scale, b_scale=b_scale, bias=bias, b_zero=b_zero
-    )
+    _require_device_of("a", a, b=b, offsets=offsets, a_scale=a_scale, b_scale=b_scale)
+    _require_device_of("a", a, bias=bias, b_zero=b_zero, outer_scale=outer_scale)
     if a.ndim != 2 or b.ndim not in (3, 5, 7):
         raise RuntimeError(
             f"a has shape {list(a.shape)} and b {list(b.shape)}; expected [T, K], and [E, N, K] or "
@@ -97,7 +99,7 @@ def _fake_quant_gemm_list(
     **options: Any,
 ) -> list[Tensor]:
     given = {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale}
-    given |= {name: options.get(name) for name in ("bias", "b_zero", "n", "split_k")}
+    given |= {name: options.get(name) for name in ("bias", "b_zero", "outer_scale", "n", "split_k")}
     lists: dict[str, Sequence[Any]] = {
         name: entries for name, entries in given.items() if entries is not None
     }

@@ -52,6 +52,7 @@ constexpr InstructionSet instruction_set_of(const char* name, const GemmKernels*
           .one_row = one_row,
           .mhc = &StripKernels<Simd>::kTable,
           .widen = Rows::widen,
+          .finish = Rows::finish,
           .narrow = Rows::narrow,
           .any_below = Rows::any_below,
           .measure = Rows::measure,

@@ -38,10 +38,14 @@ struct RowKernels {
     for (int i = whole; i < count; ++i) values[i] = decode(format, load_code(codes, format, i));
   }
 
-  static void narrow(const float* sums, const float* bias, int count, Format format, uint8_t* out) {
+  static void finish(float* sums, const float* scales, const float* bias, int count) {
+    for (int i = 0; i < count; ++i) sums[i] = torch_ck::finish(sums[i], {scales[i], bias[i]});
+  }
+
+  static void narrow(const float* sums, int count, Format format, uint8_t* out) {
     const int whole = count / kLanes * kLanes;
     for (int64_t i = 0; i < whole; i += kLanes) {
-      const Floats values = load<Floats>(sums + i) + load<Floats>(bias + i);
+      const Floats values = load<Floats>(sums + i);
       if (format == kFloat32) {
         store(out + 4 * i, values);
       } else if (format == kFloat16) {
@@ -54,7 +58,7 @@ struct RowKernels {
       }
     }
     const Output row{.data = out, .format = format};
-    for (int i = whole; i < count; ++i) row.store(0, i, sums[i] + bias[i]);
+    for (int i = whole; i < count; ++i) row.store(0, i, sums[i]);
   }
 
   static bool any_below(const uint8_t* row, int64_t count, uint16_t limit) {

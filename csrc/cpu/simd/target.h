@@ -11,6 +11,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "core/epilogue.h"
 #include "cpu/kernels.h"
 
 #ifdef __x86_64__
