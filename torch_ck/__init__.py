@@ -9,10 +9,10 @@ from torch_ck._models.loading import from_pretrained
 from torch_ck._models.saving import save_pretrained
 from torch_ck._models.swap import quantize_model
 from torch_ck._nn.experts import QuantExperts
+from torch_ck._nn.layer_parts import merge_linears
 from torch_ck._nn.linear import QuantLinear
 from torch_ck._nn.merge import merge_projections
 from torch_ck._nn.parallel import ColumnParallelLinear, RowParallelLinear
-from torch_ck._nn.regroup import merge_linears
 from torch_ck._ops.dequantize import dequantize
 from torch_ck._ops.functions import (
     explain,

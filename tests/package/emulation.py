@@ -17,6 +17,11 @@ SCHEMES = {
     "int4-group": ("int4", (1, 128), "none", (1, 128)),
     "mxfp4": ("fp4", (1, 32), "none", (1, 32)),
 }
+ALL_SCHEMES = SCHEMES | {
+    "mxfp8": ("fp8", (1, 32), "fp8", (1, 32)),
+    "int4-32-zeros": ("int4", (1, 32), "none", (1, 32)),
+    "nvfp4": ("fp4", (1, 16), "none", (1, 16)),
+}
 
 
 def round_to(values, format):
@@ -44,6 +49,25 @@ def fake_quantize(x, format, block, scale_dtype=torch.float32):
     return values[: rows.shape[0], : rows.shape[1]].reshape(x.shape)
 
 
+def fake_quantize_with_zeros(x):
+    """INT4 in groups of 32 whose codes span the group's values and zero."""
+    parts = []
+    for group in x.detach().cpu().float().split(32, dim=1):
+        low = group.amin(1, keepdim=True).clamp(max=0)
+        high = group.amax(1, keepdim=True).clamp(min=0)
+        scale = ((high.double() - low) / 15).float().to(x.dtype).float()
+        zero = (-low / scale).round().clamp(0, 15)
+        codes = ((group / scale).round() + zero).clamp(0, 15)
+        parts.append((codes - zero).double() * scale)
+    return torch.cat(parts, dim=1)
+
+
+def fake_quantize_nvfp4(x):
+    x = x.detach().cpu().float()
+    outer = 1 / (torch.tensor(6 * 448.0) / x.abs().max())
+    return fake_quantize(x / outer, "fp4", (1, 16), torch.float8_e4m3fn) * outer
+
+
 def computes_in_fnuz(device):
     is_amd = torch.device(device).type == "cuda" and torch.version.hip
     return bool(is_amd) and "gfx942" in torch.cuda.get_device_properties(device).gcnArchName
@@ -61,10 +85,18 @@ class EmulatedLinear(nn.Module):
 
     @classmethod
     def of(cls, linear, scheme, activations=None):
-        format, block, input_format, input_block = SCHEMES[scheme]
-        scale_dtype = {"int4": linear.weight.dtype, "fp4": torch.uint8}.get(format, torch.float32)
-        weight = fake_quantize(linear.weight, format, block, scale_dtype)
-        if format == "fp4" or activations == "fp4":
+        format, block, input_format, input_block = ALL_SCHEMES[scheme]
+        is_microscaled = scheme.startswith("mx")
+        if scheme == "nvfp4":
+            weight = fake_quantize_nvfp4(linear.weight)
+        elif scheme == "int4-32-zeros":
+            weight = fake_quantize_with_zeros(linear.weight)
+        else:
+            dtype = linear.weight.dtype if format == "int4" else torch.float32
+            weight = fake_quantize(
+                linear.weight, format, block, torch.uint8 if is_microscaled else dtype
+            )
+        if is_microscaled or activations == "fp4":
             return cls(weight, linear.bias, activations or input_format, (1, 32), torch.uint8)
         return cls(weight, linear.bias, activations or input_format, input_block)
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from emulation import fake_quantize
+from emulation import fake_quantize, fake_quantize_nvfp4
 
 import torch_ck
 
@@ -25,6 +25,23 @@ def test_inverts_quantize(device, format, scale_dtype, block):
     named = block if block == (8, 64) else None
     values = torch_ck.dequantize(*pair, named, out_dtype=torch.float64)
     assert torch.equal(values.cpu(), fake_quantize(x, format, block, scale_dtype))
+
+
+def test_both_levels_of_nvfp4_are_made_and_undone(device):
+    torch.manual_seed(0)
+    x = torch.randn(3, 20, 64) * torch.tensor([1e-6, 1, 1e6])[:, None, None]
+    nvfp4 = {"dtype": "fp4", "block_size": (1, 16), "scale_dtype": torch.float8_e4m3fn}
+    outers = [torch_ck.quantize(matrix, **nvfp4, outer_scale=True)[2] for matrix in x.to(device)]
+    outer = torch.cat(outers)
+    q, scale = torch_ck.quantize(x.to(device), **nvfp4, outer_scale=outer)
+    values = torch_ck.dequantize(q, scale, outer_scale=outer, out_dtype=torch.float64)
+    assert torch.equal(values.cpu(), torch.stack([fake_quantize_nvfp4(matrix) for matrix in x]))
+    assert scale.float().amax((1, 2)).tolist() == [448] * 3
+
+    with pytest.raises(ValueError, match=r"first axes of \[3, 20\]"):
+        torch_ck.dequantize(q, scale, outer_scale=outer[:2])
+    with pytest.raises(RuntimeError, match="FP8 scales"):
+        torch_ck.quantize(x, "fp4", outer_scale=True)
 
 
 def test_blocks_stay_inside_each_matrix_of_a_stack(device):

@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from emulation import SCHEMES, EmulatedLinear, LoopedExperts, same_bits, same_state
+from emulation import ALL_SCHEMES, EmulatedLinear, LoopedExperts, same_bits, same_state
 from torch import nn
 
 import torch_ck
@@ -46,7 +46,7 @@ def routed(tokens, device, dtype=torch.bfloat16, width=160):
 @pytest.mark.parametrize(
     ("inner", "dtype"), [(128, torch.bfloat16), (192, torch.float32), (72, torch.float16)]
 )
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_experts_meet_the_bound(device, scheme, inner, dtype):
     experts, twin = mixture(scheme, device, inner)
     checked = twin.watch(experts)
@@ -80,6 +80,35 @@ def test_the_weight_of_a_choice_out_of_range_is_ignored(device):
     expected = experts(x, choices, weights)
     weights[1, 0], weights[2, 1] = torch.nan, torch.inf
     assert same_bits(experts(x, choices, weights), expected)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "int8-row", "nvfp4"])
+def test_a_token_that_is_not_finite_reaches_no_other(device, scheme, poison):
+    experts = mixture(scheme, device)[0]
+    x, choices, weights = routed(6, device)
+    expected = experts(x[:5], choices[:5], weights[:5])
+    x[5, 7] = poison
+    out = experts(x, choices, weights)
+    torch.testing.assert_close(out[:5], expected, rtol=0.02, atol=0.02)
+    assert not out[5].isfinite().any()
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "nvfp4"])
+def test_batch_invariant_experts_give_a_token_the_same_bits_in_any_batch(device, scheme):
+    experts, inputs = mixture(scheme, device)[0], routed(40, device)
+    experts.batch_invariant = True
+    whole = experts(*inputs)
+    for rows in (slice(0, 1), slice(20, 37)):
+        assert same_bits(experts(*(tensor[rows] for tensor in inputs)), whole[rows])
+
+
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
+def test_dequantize_gives_every_experts_weights(device, scheme):
+    experts, twin = mixture(scheme, device)
+    for first, down, layers in zip(*experts.dequantize(torch.float64), twin, strict=True):
+        assert torch.equal(first.cpu(), torch.cat([layers.gate_proj.values, layers.up_proj.values]))
+        assert torch.equal(down.cpu(), layers.down_proj.values)
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-tensor", "mxfp4"])

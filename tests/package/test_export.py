@@ -2,7 +2,7 @@ import io
 
 import pytest
 import torch
-from emulation import SCHEMES
+from emulation import ALL_SCHEMES
 from torch import nn
 
 import torch_ck
@@ -21,7 +21,7 @@ def layer_for(scheme, device, k=320, activations=None):
 @pytest.mark.parametrize(
     ("scheme", "k", "activations"),
     [
-        *((scheme, 320, None) for scheme in SCHEMES),
+        *((scheme, 320, None) for scheme in ALL_SCHEMES),
         ("fp8-block", 200, "fp4"),
         ("fp8-row", 200, "fp4"),
     ],
@@ -41,7 +41,7 @@ def test_layers_survive_aot_inductor(tmp_path):
         def forward(self, x):
             return [layer(x) for layer in self] + [self[0](x.half()), self[0](x.float())]
 
-    model = EveryScheme(layer_for(scheme, "cpu") for scheme in SCHEMES)
+    model = EveryScheme(layer_for(scheme, "cpu") for scheme in ALL_SCHEMES)
     x = torch.randn(33, 320, dtype=torch.bfloat16)
     package = torch._inductor.aoti_compile_and_package(
         torch.export.export(model, (x,), dynamic_shapes=ANY_BATCH),

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from emulation import SCHEMES, EmulatedLinear, fake_quantize, same_bits, same_state
+from emulation import ALL_SCHEMES, EmulatedLinear, fake_quantize, same_bits, same_state
 from torch import nn
 
 import torch_ck
@@ -22,7 +22,7 @@ def random_linear(device="cpu", k=320, n=200, dtype=torch.float32, seed=0):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_matches_emulation(device, scheme, dtype):
     linear = random_linear(device, dtype=dtype)
     layer = QuantLinear.from_linear(linear, scheme)
@@ -33,7 +33,7 @@ def test_matches_emulation(device, scheme, dtype):
 
 
 @pytest.mark.parametrize("activations", ["fp8", "int8", "fp4", "none"])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 @pytest.mark.parametrize("k", [80, 200, 320])
 def test_activations_can_be_overridden(device, k, scheme, activations):
     linear, x = random_linear(device, k), torch.randn(5, k).to(device)
@@ -71,15 +71,18 @@ def test_an_input_order_needs_the_layers_width():
             layer(torch.ones(2, width))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_state_dict_is_plain_and_loads_in_place(device, scheme):
     linear = random_linear(device, k=328)
     source = QuantLinear.from_linear(linear, scheme)
     state = source.state_dict()
     assert state["weight"].shape == (200, 164 if "4" in scheme else 328)
+    q = state["weight"].view(torch.float4_e2m1fn_x2) if scheme == "nvfp4" else state["weight"]
+    others = {"zero": state.get("weight_zero"), "outer_scale": state.get("outer_scale")}
     values = torch_ck.dequantize(
-        state["weight"], state["weight_scale"], source.block_size, out_dtype=torch.float64
+        q, state["weight_scale"], source.block_size, out_dtype=torch.float64, **others
     )
+    assert torch.equal(values, source.dequantize(torch.float64))
     assert torch.equal(values.cpu(), EmulatedLinear.of(linear, scheme).values)
 
     layer = QuantLinear.from_linear(random_linear(device, k=328, seed=1), scheme)
@@ -89,7 +92,7 @@ def test_state_dict_is_plain_and_loads_in_place(device, scheme):
     x = torch.randn(3, 328).to(device)
     assert torch.equal(layer(x), source(x))
     assert [tensor.data_ptr() for tensor in layer.buffers()] == addresses
-    assert [name for name, _ in layer.named_buffers()] == ["weight", "weight_scale", "bias"]
+    assert [name for name, _ in layer.named_buffers()] == list(state)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -136,7 +139,7 @@ def test_refused_state_changes_nothing(name, wrong):
     assert same_state(layer.state_dict(), before)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_casts_leave_quantized_data_alone(device, scheme):
     layer = QuantLinear.from_linear(random_linear(), scheme)
     before = copy.deepcopy(layer.state_dict())
@@ -215,6 +218,9 @@ def test_refuses_bad_arguments():
         ({"input_block_size": (1, 16), "activations": "none"}, "needs quantized activations"),
         ({"input_scale": torch.ones(1).double()}, "input_scale has dtype float64"),
         ({"input_scale_dtype": torch.int8}, "scale has dtype int8"),
+        ({"outer_scale": torch.ones(3)}, "outer_scale has shape"),
+        ({"outer_scale": torch.ones(2, 2)}, "outer_scale has shape"),
+        ({"outer_scale": torch.ones(1).byte()}, "outer_scale has dtype uint8"),
         ({"input_order": torch.arange(32)}, "input_order has shape"),
         ({"input_order": torch.arange(33.0)}, "input_order has dtype"),
         ({"input_order": torch.arange(1, 34)}, "input_order is out of range"),
@@ -225,6 +231,72 @@ def test_refuses_a_layer_that_could_not_run_as_asked(wrong, message):
     arguments = {"weight": weight, "weight_scale": torch.ones(1), "activations": "fp8"}
     with pytest.raises(ValueError, match=message):
         QuantLinear(**arguments | wrong)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_shuffled_scales_are_refused(groups):
+    weight, scale = torch.ones(64, 256).to(E4M3), torch.rand(64, groups)
+    permuted = torch_ck.layouts.bq_permuteN(scale, n_tile=64, n_warps=2)
+    for shuffled in (permuted, torch_ck.layouts.shuffle_bq(permuted, 1)):
+        with pytest.raises(ValueError, match="Undo a shuffle"):
+            QuantLinear(weight, shuffled)
+
+
+def test_a_row_of_scales_that_could_be_a_column_needs_block_size():
+    weight, scale = torch.ones(2, 256).to(E4M3), torch.tensor([[1.0, 2.0]])
+    by_row = {"activations": "fp8", "input_block_size": (1, -1)}
+    with pytest.raises(ValueError, match="could be a scale for each output"):
+        QuantLinear(weight, scale, **by_row)
+    layer = QuantLinear(weight, scale, block_size=(128, 128), **by_row)
+    assert layer(torch.full((256,), 448.0)).tolist() == [384 * 448] * 2
+
+
+def test_a_state_is_never_read_as_another_format():
+    q, scale = torch.randint(256, (16, 32)).byte(), torch.ones(16, 2)
+    int4, fp4 = QuantLinear(q, scale), QuantLinear(q.view(torch.float4_e2m1fn_x2), scale)
+    mxfp4 = dict(QuantLinear(q, scale.byte()).state_dict())  # as safetensors would return it
+    with_zeros = QuantLinear(q, scale, weight_zero=scale.byte()).state_dict()
+    for layer, state, message in [
+        (int4, mxfp4, "weight is fp4; expected int4"),
+        (int4, fp4.state_dict(), "weight is fp4; expected int4"),
+        (fp4, int4.state_dict(), "weight is int4; expected fp4"),
+        (int4, with_zeros, "weight_zero is part of the weight"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match=r"0\.weight is fp4"):
+        nn.Sequential(int4).load_state_dict(nn.Sequential(fp4).state_dict())
+
+
+def test_dequantize_gives_the_weight_in_the_order_of_the_input(device):
+    weight, order = torch.randint(-9, 9, (5, 32), dtype=torch.int8), torch.randperm(32)
+    outer = torch.arange(1.0, 6)
+    layer = QuantLinear(weight, torch.tensor(0.5), input_order=order, outer_scale=outer).to(device)
+    assert torch.equal(layer.dequantize().cpu()[:, order], weight * outer[:, None] / 2)
+    assert torch.equal(layer(torch.eye(32, device=device)).T, layer.dequantize())
+
+
+@pytest.mark.parametrize("scheme", ["int4-32-zeros", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_extreme_weights_keep_their_values(device, scheme, dtype):
+    for largest in (0, torch.finfo(dtype).tiny * 2**10, 1, torch.finfo(dtype).max / 2):
+        linear = nn.Linear(64, 4, device=device, dtype=dtype)
+        rows = torch.tensor([[0.0, 0], [1, 1], [-1, -1], [-1, 1]]).repeat(1, 32)
+        linear.weight.data.copy_(rows * largest)
+        values = QuantLinear.from_linear(linear, scheme).dequantize(torch.float64)
+        torch.testing.assert_close(values, linear.weight.double(), rtol=0.07, atol=0)
+    linear.weight.data[1, 5] = torch.nan
+    assert QuantLinear.from_linear(linear, scheme).dequantize()[1, 5].isnan()
+
+
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
+def test_a_batch_invariant_layer_gives_a_row_the_same_bits_in_any_batch(device, scheme):
+    layer = QuantLinear.from_linear(random_linear(device, k=2048), scheme, batch_invariant=True)
+    x = (torch.randn(70, 2048) * torch.linspace(0.1, 9, 70)[:, None]).to(device)
+    whole = layer(x)
+    for rows in (slice(0, 1), slice(20, 37)):
+        assert same_bits(layer(x[rows]), whole[rows])
+    assert torch_ck.merge_linears([layer, layer]).batch_invariant
 
 
 def test_a_ragged_block_is_the_last_one(device):

@@ -11,7 +11,7 @@ from tiny_models import TOKENS, looped, save_with_tokenizer, tiny_llama, tiny_mi
 
 # isort: split
 from checkpoints import write_checkpoint
-from emulation import SCHEMES, distance
+from emulation import ALL_SCHEMES, distance
 from guide import examples
 from torch import distributed, nn
 
@@ -58,7 +58,7 @@ def check_layers(rank):
         linear = nn.Linear(size, size).eval()
         linear.weight.data *= torch.linspace(0.2, 3, size) * torch.linspace(3, 0.2, size)[:, None]
         x = torch.randn(2, 3, size) * torch.linspace(0.2, 3, size)
-        layers = [QuantLinear.from_linear(linear, scheme) for scheme in SCHEMES]
+        layers = [QuantLinear.from_linear(linear, scheme) for scheme in ALL_SCHEMES]
         layers += [linear, QuantLinear.from_linear(linear, "mxfp4", activations="fp4")]
         for layer in layers:
             for parallel, given, expected in [

@@ -27,6 +27,8 @@ _EXPERT_LAYERS = r"re:.*\.experts\.\d+\..*"
 def obstacle_to_saving(layer: QuantLinear) -> str | None:
     if layer.input_order is not None:
         return "has an activation order"
+    if layer.outer_scale is not None:
+        return "has an outer scale"
     return None if layer.weight_format in _ELEMENTS else f"holds {layer.weight_format}"
 
 

@@ -3,6 +3,8 @@
 import sys
 from importlib import import_module
 
+from torch import nn
+
 _MOVED = {
     "_dequantize": "_ops.dequantize",
     "_experts": "_nn.experts",
@@ -13,7 +15,7 @@ _MOVED = {
     "_model": "_models.swap",
     "_parallel": "_nn.parallel",
     "_preshuffle": "_ops.preshuffle",
-    "_regroup": "_nn.regroup",
+    "_regroup": "_nn.layer_parts",
     "_saving": "_models.saving",
     "_stack": "_nn.stack",
 }
@@ -21,4 +23,9 @@ _MOVED = {
 
 def register() -> None:
     for old, new in _MOVED.items():
-        sys.modules[f"torch_ck.{old}"] = import_module(f"torch_ck.{new}")
+        module = sys.modules[f"torch_ck.{old}"] = import_module(f"torch_ck.{new}")
+        # Under weights_only, torch.load knows the classes that it may build by this name.
+        for value in vars(module).values():
+            is_layer = isinstance(value, type) and issubclass(value, nn.Module)
+            if is_layer and value.__module__ == module.__name__:
+                value.__module__ = f"torch_ck.{old}"

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch_ck._models import expert_modules
 from torch_ck._models.expert_modules import is_quantizable
 from torch_ck._models.saving import save_in_standard_format
-from torch_ck._nn.checks import has_hook_made_tensors
 from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts
 from torch_ck._nn.layer import QuantLayer
-from torch_ck._nn.linear import quantize_layer
+from torch_ck._nn.linear import has_hook_made_tensors, quantize_layer
 from torch_ck._nn.schemes import Activations, check_activations, scheme_named
 from torch_ck._ops.formats import FLOAT_DTYPES
 

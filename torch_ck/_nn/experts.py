@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_ck._nn import regroup
 from torch_ck._nn.layer import require_width, warn_of_missing_gradient
-from torch_ck._nn.linear import QuantLinear
-from torch_ck._nn.regroup import coarsened, merge_linears, obstacle_to_merging, output_shard
+from torch_ck._nn.layer_parts import halves, merge_linears, obstacle_to_merging
+from torch_ck._nn.linear import QuantLinear, linear_like
 from torch_ck._nn.stack import Routing, StackedLinear, Stacker, UnlikeExperts
+from torch_ck._nn.weight import dequantized
 
 Expert = Sequence[QuantLinear]
 
@@ -27,11 +29,6 @@ class LazyExperts(Sequence[Expert]):
 
     def __getitem__(self, index: Any) -> Any:
         return self.make(range(self.length)[index])
-
-
-def halves(layer: QuantLinear) -> list[QuantLinear]:
-    width = layer.out_features // 2
-    return [output_shard(layer, start, width) for start in (0, width)]
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -65,12 +62,18 @@ class QuantExperts(nn.Module):
             are copied, never requantized. Their scales, biases and input orders may differ.
         activation: Maps the outputs of all layers but the last, side by side, to the input of the
             last. The default is `silu(gate) * up`.
+        batch_invariant: Makes a token's bits independent of the other tokens, as it is if any of
+            the layers has that setting. It is an attribute too.
     """
 
     down_proj: StackedLinear
 
     def __init__(
-        self, experts: Sequence[Expert], activation: Callable[[Tensor], Tensor] | None = None
+        self,
+        experts: Sequence[Expert],
+        activation: Callable[[Tensor], Tensor] | None = None,
+        *,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         if not len(experts):
@@ -86,6 +89,27 @@ class QuantExperts(nn.Module):
         for name, stack in zip([*names, "down_proj"], [*firsts, down], strict=True):
             self.add_module(name, stack)
         self.activation = activation or _swiglu
+        self.batch_invariant = batch_invariant or any(x.batch_invariant for x in self._stacks())
+
+    def _stacks(self) -> list[StackedLinear]:
+        return [getattr(self, name) for name in (*self._first_names, "down_proj")]
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.down_proj.batch_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        for stack in self._stacks():
+            stack.batch_invariant = value
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+        """The first weights as `[E, 2I, H]`, or `[E, I, H]` without a gate, and `[E, H, I]`."""
+        *firsts, down = (
+            torch.stack([dequantized(w, dtype) for w in regroup.unstacked(x.quantized_weight())])
+            for x in self._stacks()
+        )
+        return torch.cat(firsts, dim=1), down
 
     def _stack(self, experts: Sequence[Expert], merge: bool) -> list[StackedLinear]:
         """Gives up, with an empty list, at a gate that treats the input otherwise than its up."""
@@ -125,18 +149,20 @@ class QuantExperts(nn.Module):
         return self._combine(inner.to(x.dtype), routing, top_k_weights).to(x.dtype)
 
     def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
-        return weighted_sum(self.down_proj(inner, routing), routing, weights)
+        return weighted_sum(self.down_proj(inner, routing), routing, weights, self.batch_invariant)
 
     def _unstacked(self, split: bool) -> Iterator[Expert]:
         """Each expert's layers. With `split`, gate and up are apart, in their own blocks."""
-        stacks = [cast(StackedLinear, getattr(self, n)) for n in (*self._first_names, "down_proj")]
-        for tensors in zip(*(stack.unstacked() for stack in stacks), strict=True):
-            *firsts, down = (stack.layer(t) for stack, t in zip(stacks, tensors, strict=True))
+        for *firsts, down in zip(*(stack.layers() for stack in self._stacks()), strict=True):
             if split and self._first_names == ["gate_up_proj"]:
                 firsts = halves(firsts[0])
                 if len(self._merged_blocks) == 1:
-                    firsts = [coarsened(layer, *self._merged_blocks) for layer in firsts]
+                    firsts = [_coarsened(layer, *self._merged_blocks) for layer in firsts]
             yield [*firsts, down]
+
+
+def _coarsened(layer: QuantLinear, block: tuple[int, int]) -> QuantLinear:
+    return linear_like(layer, regroup.coarsened(layer.quantized_weight(), block), layer.bias)
 
 
 def _check_choices(x: Tensor, index: Tensor, weights: Tensor) -> None:
@@ -154,11 +180,13 @@ def _check_choices(x: Tensor, index: Tensor, weights: Tensor) -> None:
         raise RuntimeError(f"top_k_index has dtype {index.dtype}; expected integers")
 
 
-def weighted_sum(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+def weighted_sum(rows: Tensor, routing: Routing, weights: Tensor, in_order: bool) -> Tensor:
     """Gathers rather than scatters, since atomic additions would land in any order."""
     pairs = torch.arange(rows.shape[0], device=rows.device)
     places = torch.empty_like(pairs).scatter_(0, routing.order, pairs)
     by_token = rows.index_select(0, places).view(*weights.shape, rows.shape[1])
     # The row of a pair without an expert is zeros, but its weight may be NaN.
     weights = weights.detach().float().where(places.view(weights.shape) < routing.offsets[-1], 0)
-    return (by_token * weights.unsqueeze(-1)).sum(1)
+    terms = by_token * weights.unsqueeze(-1)
+    # The order of PyTorch's own sum depends on the number of tokens.
+    return sum(terms.unbind(1), terms[:, :0].sum(1)) if in_order else terms.sum(1)

@@ -1,7 +1,7 @@
 """What a single quantized weight and a stack of them have in common: buffers, devices, state."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,40 @@ from torch import Tensor, nn
 
 from torch_ck._nn import fnuz
 from torch_ck._nn.schemes import Activations
+from torch_ck._nn.weight import Block, QuantWeight, canonical_block, gemm_keywords, plain
 from torch_ck._ops import formats
 from torch_ck._ops.formats import E8M0_DTYPES, FLOAT_DTYPES, SCALE_DTYPES, block_count, name_of
-from torch_ck._ops.preshuffle import preshuffle, unshuffle
+from torch_ck._ops.preshuffle import preshuffle
 from torch_ck._ops.registration import QUANTIZE
 
 _SCALES = ("weight_scale", "input_scale")
-# The op reads these from the shape of the scale, whatever N and K.
-_EVIDENT_BLOCKS = ((128, 128), (1, 128), (1, -1), (-1, -1))
+# The buffers that hold the fields of the QuantWeight.
+WEIGHT_BUFFERS = {
+    "weight": "elements",
+    "weight_scale": "scale",
+    "weight_zero": "zero",
+    "outer_scale": "outer_scale",
+    "input_order": "input_order",
+}
+
+
+def _checked_input_blocks(
+    weight: QuantWeight, named: Sequence[int] | None, is_static: bool
+) -> Block:
+    if named is None:
+        return (-1, -1) if is_static or weight.block_size == (-1, -1) else (1, weight.block_size[1])
+    if tuple(named) == (-1, -1):
+        return -1, -1
+    if is_static:
+        raise ValueError(f"input_block_size is {tuple(named)}; with input_scale expected (-1, -1)")
+    is_per_row = len(named) == 2 and named[0] == 1
+    gk = canonical_block(named[1], weight.shape[1], formats.SMALLEST_GROUP) if is_per_row else None
+    if gk is None:
+        raise ValueError(
+            f"input_block_size is {tuple(named)}; expected (1, gk) with gk a power of two from 16 "
+            "up, (1, -1) or (-1, -1)"
+        )
+    return 1, gk
 
 
 def _op_reads_input_groups(k: int, input_group: int, weight_group: int) -> bool:
@@ -36,7 +62,7 @@ def _in_groups_of(size: int, grid: Tensor, own_size: int, k: int) -> Tensor:
 
 def _as_stored(name: str, given: Tensor, dtype: torch.dtype) -> Tensor:
     """Brings what the constructor would accept to the state's shape and `dtype`, where exact."""
-    if name == "input_scale":
+    if name == "input_scale" or (name == "outer_scale" and given.ndim == 0):
         given = given.flatten()
     elif name in ("weight_scale", "weight_zero") and given.ndim < 2:
         given = given.reshape(-1, 1)
@@ -51,53 +77,98 @@ def _as_stored(name: str, given: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class QuantLayer(nn.Module):
-    """Adopts tensors that have been checked, with the weight preshuffled."""
+    """Keeps a preshuffled `QuantWeight` in buffers, where PyTorch can move and export it."""
 
     weight: Tensor
     weight_scale: Tensor
     weight_zero: Tensor | None
+    outer_scale: Tensor | None
     input_scale: Tensor | None
     input_order: Tensor | None
     bias: Tensor | None
 
     def __init__(
         self,
-        tensors: dict[str, Tensor | None],
-        shape: tuple[int, int],
+        weight: QuantWeight,
+        bias: Tensor | None,
         *,
-        weight_format: str,
-        block_size: tuple[int, int],
         activations: Activations,
-        input_block_size: tuple[int, int],
+        input_block_size: Sequence[int] | None,
         input_scale_dtype: torch.dtype,
+        input_scale: Tensor | None,
+        batch_invariant: bool,
     ) -> None:
         super().__init__()
-        self.out_features, self.in_features = shape
-        self.weight_format, self.block_size = weight_format, block_size
-        self.activations, self.input_block_size = activations, input_block_size
-        self.input_scale_dtype = input_scale_dtype
+        self.out_features, self.in_features = weight.shape
+        self.weight_format, self.block_size = weight.format, weight.block_size
+        self.activations, self.batch_invariant = activations, batch_invariant
+        is_static = input_scale is not None
+        self.input_block_size = _checked_input_blocks(weight, input_block_size, is_static)
+        is_e8m0 = input_scale_dtype in E8M0_DTYPES
+        self.input_scale_dtype = torch.uint8 if is_e8m0 else input_scale_dtype
+        tensors = {name: getattr(weight, field) for name, field in WEIGHT_BUFFERS.items()}
+        tensors |= {"input_scale": input_scale, "bias": bias}
         # Absent ones go last, or torch.export miscounts the buffers of a root module.
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1] is None):
+            if tensor is not None and name != "weight":
+                tensor = tensor.detach().to(weight.elements.device, copy=True).contiguous()
             self.register_buffer(name, tensor)
+        self._stored_scale_dtype = weight.scale.dtype
+        self._is_converted = False
+        self._plan_calls()
+        self._match_device()
 
-        # Keyword arguments cost microseconds in each call, so only the necessary ones are passed.
-        self._gemm_options: dict[str, Any] = {}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles of version 0.1.0 lack these two.
+        super().__setstate__({"batch_invariant": False} | state)
+        self._buffers.setdefault("outer_scale", None)
+        self._plan_calls()
+
+    def _plan_calls(self) -> None:
+        self._gemm_options = gemm_keywords(self._weight_from(self._buffers.get))
         (gn, gk), input_group = self.block_size, self.input_block_size[1]
         self._common_group: int | None = None
         if not _op_reads_input_groups(self.in_features, input_group, gk):
             self._common_group = input_group if gk == -1 else min(gk, input_group)
             self._gemm_options["block_size"] = (gn, self._common_group)
-        elif self.block_size not in _EVIDENT_BLOCKS:
-            self._gemm_options["block_size"] = self.block_size
-        if self.out_features % 16:
-            self._gemm_options["n"] = self.out_features
-        if weight_format == "fp4" and self.weight_scale.dtype != torch.uint8:
-            self._gemm_options["b_format"] = "fp4"
         self._input_scale_name = name_of(self.input_scale_dtype)
-        self._input_format: str = activations
-        self._stored_scale_dtype = self.weight_scale.dtype
-        self._is_converted = False
-        self._match_device()
+
+    def _weight_from(self, buffer: Callable[[str], Any]) -> QuantWeight:
+        return QuantWeight(
+            shape=(self.out_features, self.in_features),
+            format=self.weight_format,
+            block_size=self.block_size,
+            **{field: buffer(name) for name, field in WEIGHT_BUFFERS.items()},
+        )
+
+    def quantized_weight(self) -> QuantWeight:
+        """The weight, preshuffled and the same on every device. It may share the layer's memory."""
+        return self._weight_from(self._portable)
+
+    def _settings(self) -> dict[str, Any]:
+        """The keywords that would construct a layer which treats its input alike."""
+        return {
+            "activations": self.activations,
+            "input_block_size": None if self.activations == "none" else self.input_block_size,
+            "input_scale_dtype": self.input_scale_dtype,
+            "input_scale": self._portable("input_scale"),
+            "batch_invariant": self.batch_invariant,
+        }
+
+    def _shares_one_input_scale(self) -> bool:
+        """Such a scale makes a row's result depend on the other rows."""
+        is_computed = self.activations != "none" and self.input_scale is None
+        return is_computed and self.input_block_size[0] == -1 and not self.batch_invariant
+
+    def _input_scales_for(self, largest: Tensor) -> Tensor:
+        """The scales of input groups whose largest magnitudes are `[..., groups]`."""
+        if self._shares_one_input_scale():
+            # A row of NaN, such as padding, keeps it to itself.
+            is_finite = largest.isfinite()
+            largest = largest.where(is_finite, 0).amax().where(is_finite, largest)
+        # A pair of a group's largest magnitude gets the scale that the whole group would.
+        scale: Any = self._quantize_input(torch.stack((largest, largest), -1), (1, -1), None)[1]
+        return scale.squeeze(-1)
 
     def _quantize_input(
         self, x: Tensor, block_size: tuple[int, int], scale: Tensor | None
@@ -106,8 +177,6 @@ class QuantLayer(nn.Module):
             if x.dtype not in FLOAT_DTYPES:
                 raise RuntimeError(f"x has dtype {x.dtype}; expected bfloat16, float16 or float32")
             return (x.bfloat16() if x.dtype == torch.float32 else x), None
-        if scale is None and self._input_scale_name == "float32":
-            return QUANTIZE(x, self._input_format, block_size)
         return QUANTIZE(
             x, self._input_format, block_size, scale_dtype=self._input_scale_name, scale=scale
         )
@@ -127,9 +196,9 @@ class QuantLayer(nn.Module):
             a_scale = _in_groups_of(size, a_scale, self.input_block_size[1], k)
             b_scale = _in_groups_of(size, b_scale, gk, k)
             b_zero = None if b_zero is None else _in_groups_of(size, b_zero, gk, k)
-        if tensors["bias"] is not None or b_zero is not None:
-            options = {"bias": tensors["bias"], "b_zero": b_zero, **options}
-        return a_scale, b_scale, options
+        given = {"bias": tensors["bias"], "b_zero": b_zero, "outer_scale": tensors["outer_scale"]}
+        options = options | {name: tensor for name, tensor in given.items() if tensor is not None}
+        return a_scale, b_scale, options | {"batch_invariant": self.batch_invariant}
 
     def extra_repr(self) -> str:
         return (
@@ -148,6 +217,7 @@ class QuantLayer(nn.Module):
                     change = self._from_ocp if convert else self._to_ocp
                     self._buffers[name] = change(name, tensor)
             self._is_converted = convert
+        self._input_format: str = self.activations
         if self.activations == "fp8":
             # A static scale is meant for OCP's range, unless it was doubled with the weight's.
             is_fnuz = is_fnuz and (convert or self.input_scale is None)
@@ -168,14 +238,10 @@ class QuantLayer(nn.Module):
         dtype = self._stored_scale_dtype if name == "weight_scale" else torch.float32
         return fnuz.scale_to_ocp(tensor, dtype) if self._doubles(name) else tensor
 
-    def _portable_tensors(self) -> dict[str, Any]:
-        """The buffers as they would be on any device but gfx942."""
-        return {
-            name: self._to_ocp(name, tensor)
-            if self._is_converted and tensor is not None
-            else tensor
-            for name, tensor in self._buffers.items()
-        }
+    def _portable(self, name: str) -> Tensor | None:
+        """A buffer as it would be on any device but gfx942."""
+        tensor = self._buffers[name]
+        return self._to_ocp(name, tensor) if self._is_converted and tensor is not None else tensor
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLayer":
         def move_without_casting(tensor: Tensor) -> Tensor:
@@ -193,19 +259,28 @@ class QuantLayer(nn.Module):
         self._match_device()
         return self
 
-    def _plain_shape(self) -> tuple[int, int]:
-        is_packed = self.weight_format in ("int4", "fp4")
-        return self.out_features, self.in_features // 2 if is_packed else self.in_features
-
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        for name, tensor in self._portable_tensors().items():
-            if tensor is not None:
-                is_weight = name == "weight"
-                destination[prefix + name] = (
-                    unshuffle(tensor, *self._plain_shape()) if is_weight else tensor.detach()
-                )
+        destination[prefix + "weight"] = plain(self.quantized_weight()).elements
+        for name in self._buffers:
+            if name != "weight" and (tensor := self._portable(name)) is not None:
+                destination[prefix + name] = tensor.detach()
+        # The bytes of INT4 and FP4 look alike.
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata["weight_format"] = self.weight_format
+
+    def _misreading(self, state: dict[str, Any], prefix: str, format: str | None) -> str | None:
+        """Why the layer would take a state of the right shapes for other values, if it would."""
+        scale = state.get(prefix + "weight_scale")
+        if self.weight_format == "int4" and getattr(scale, "dtype", None) in E8M0_DTYPES:
+            format = "fp4"
+        if {format, self.weight_format} == {"int4", "fp4"} and prefix + "weight" in state:
+            return f"{prefix}weight is {format}; expected {self.weight_format}"
+        for name in WEIGHT_BUFFERS:
+            if prefix + name in state and self._buffers[name] is None:
+                return f"{prefix}{name} is part of the weight; expected a layer that has one"
+        return None
 
     def _load_from_state_dict(
         self,
@@ -218,13 +293,16 @@ class QuantLayer(nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = dict(state_dict)
+        if problem := self._misreading(state, prefix, local_metadata.get("weight_format")):
+            error_msgs.append(problem)
+            return
         for name, held in self._buffers.items():
             given = state.get(prefix + name)
             if held is None or not isinstance(given, Tensor):
                 continue
             shape, dtype = tuple(held.shape), held.dtype
             if name == "weight":
-                shape = (*held.shape[:-4], *self._plain_shape())
+                shape = (*held.shape[:-4], *self._weight_from(self._buffers.get).stored_shape)
                 if self.weight_format == "fp4" and given.dtype == torch.float4_e2m1fn_x2:
                     given = given.view(torch.uint8)
                 dtype = torch.float8_e4m3fn if self._is_converted else dtype

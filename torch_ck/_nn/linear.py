@@ -1,23 +1,23 @@
 """A linear layer on a quantized, preshuffled weight."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_ck._compat.pytorch import export_garbles_dtypes
-from torch_ck._nn import checks
-from torch_ck._nn.layer import (
-    QuantLayer,
-    require_width,
-    warn_of_missing_gradient,
-)
-from torch_ck._nn.schemes import Activations, check_activations, scheme_named
+from torch_ck._nn.layer import QuantLayer, require_width, warn_of_missing_gradient
+from torch_ck._nn.schemes import Activations, check_activations, quantized, scheme_named
+from torch_ck._nn.weight import QuantWeight, checked_weight, dequantized, plain, preshuffled
 from torch_ck._ops import formats
-from torch_ck._ops.formats import E8M0_DTYPES, SCALE_DTYPES, name_of
-from torch_ck._ops.functions import quantize
-from torch_ck._ops.preshuffle import preshuffle
+from torch_ck._ops.formats import E8M0_DTYPES, FLOAT_DTYPES, SCALE_DTYPES
 from torch_ck._ops.registration import QUANT_GEMM, QUANT_GEMM_OUT
+
+
+def has_hook_made_tensors(linear: nn.Module) -> bool:
+    """`weight_norm`, `spectral_norm` and pruning leave a tensor that is stale between calls."""
+    return any(isinstance(vars(linear).get(name), Tensor) for name in ("weight", "bias"))
 
 
 class QuantLinear(QuantLayer):
@@ -38,6 +38,8 @@ class QuantLinear(QuantLayer):
         input_scale_dtype: The dtype of the scales computed for the input. E8M0 gives powers of two.
         input_scale: One static scale for the input, in place of computed ones.
         input_order: For each of the weight's columns, the index of its input feature.
+        outer_scale: A second level of the weight's scales: one element, or `[N]`.
+        batch_invariant: Makes a row's bits independent of the other rows. It is an attribute too.
     """
 
     def __init__(
@@ -53,10 +55,19 @@ class QuantLinear(QuantLayer):
         input_scale_dtype: torch.dtype = torch.float32,
         input_scale: Tensor | None = None,
         input_order: Tensor | None = None,
+        outer_scale: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         check_activations(activations, optional=False)
-        checks.check_weight(weight)
-        formats.require_dtype("weight_scale", weight_scale.dtype, SCALE_DTYPES)
+        value = checked_weight(
+            weight,
+            weight_scale,
+            block_size,
+            zero=weight_zero,
+            outer_scale=outer_scale,
+            input_order=input_order,
+        )
+        n, k = value.shape
         formats.require_dtype("the input's scale", input_scale_dtype, SCALE_DTYPES)
         if activations == "none" and input_block_size is not None:
             raise ValueError("input_block_size needs quantized activations")
@@ -67,68 +78,71 @@ class QuantLinear(QuantLayer):
                 )
             formats.require_dtype("input_scale", input_scale.dtype, SCALE_DTYPES)
             input_scale = formats.decode_scale(input_scale).reshape(1)
-        packed = formats.packed_format(weight, weight_scale)
-        n, k = weight.shape[0], weight.shape[1] * (2 if packed else 1)
-        weight_format = packed or name_of(weight.dtype)
-        if weight_scale.ndim != 2:
-            weight_scale = weight_scale.reshape(-1, 1)
-        blocks = checks.checked_blocks(n, k, weight_scale, block_size)
-        input_blocks = checks.checked_input_blocks(
-            k, blocks, input_block_size, input_scale is not None
-        )
+        is_by_row = input_scale is not None or tuple(input_block_size or ())[1:] == (-1,)
+        if block_size is None and is_by_row and n > 1 and weight_scale.shape == (1, n):
+            raise ValueError(
+                f"weight_scale has shape [1, {n}], which could be a scale for each output or one "
+                f"block of 128 rows; expected [{n}, 1], or block_size=(128, 128)"
+            )
         if activations == "fp4" and k % 2:
             raise ValueError(f"the layer has {k} inputs; expected an even number for 4 bits")
         if bias is not None:
-            checks.check_bias(bias, n)
-        if weight_zero is not None:
-            checks.check_zero_points(weight_zero, weight_scale, weight_format)
-        if input_order is not None:
-            checks.check_input_order(input_order, k)
-        # torch.export cannot save the E8M0 and FP4 dtypes, so such data is held as bytes.
-        if weight_scale.dtype in E8M0_DTYPES:
-            weight_scale = weight_scale.view(torch.uint8)
-        weight = preshuffle(weight, pad=True)
-        tensors = {
-            "weight": weight.view(torch.uint8) if packed else weight,
-            "weight_scale": weight_scale,
-            "weight_zero": None if weight_zero is None else weight_zero.reshape_as(weight_scale),
-            "input_scale": input_scale,
-            "input_order": None if input_order is None else input_order.long(),
-            "bias": bias,
-        }
-        for name, tensor in tensors.items():
-            if tensor is not None and name != "weight":
-                tensors[name] = tensor.detach().to(weight.device, copy=True).contiguous()
+            formats.require_dtype("bias", bias.dtype, FLOAT_DTYPES)
+            if bias.shape != (n,):
+                raise ValueError(f"bias has shape {list(bias.shape)}; expected [{n}]")
         super().__init__(
-            tensors,
-            (n, k),
-            weight_format=weight_format,
-            block_size=blocks,
+            preshuffled(value),
+            bias,
             activations=activations,
-            input_block_size=input_blocks,
-            input_scale_dtype=torch.uint8
-            if input_scale_dtype in E8M0_DTYPES
-            else input_scale_dtype,
+            input_block_size=input_block_size,
+            input_scale_dtype=input_scale_dtype,
+            input_scale=input_scale,
+            batch_invariant=batch_invariant,
         )
 
     @classmethod
+    def from_weight(
+        cls, weight: QuantWeight, bias: Tensor | None, **settings: Any
+    ) -> "QuantLinear":
+        """`settings` are the constructor's keywords that do not describe the weight."""
+        elements = plain(weight).elements if weight.elements.ndim > 2 else weight.elements
+        optional = {"weight_zero": weight.zero, "outer_scale": weight.outer_scale}
+        optional["input_order"] = weight.input_order
+        settings |= {name: tensor for name, tensor in optional.items() if tensor is not None}
+        if weight.format == "fp4":
+            elements = elements.view(torch.float4_e2m1fn_x2)
+        return cls(elements, weight.scale, bias, block_size=weight.block_size, **settings)
+
+    @classmethod
     def from_linear(
-        cls, linear: nn.Linear, scheme: str = "fp8-block", *, activations: Activations | None = None
+        cls,
+        linear: nn.Linear,
+        scheme: str = "fp8-block",
+        *,
+        activations: Activations | None = None,
+        batch_invariant: bool = False,
     ) -> "QuantLinear":
         """Quantizes a layer on its own device, and leaves it unchanged.
 
         Args:
             linear: A layer in float32, bfloat16 or float16.
-            scheme: `fp8-block`, `fp8-row`, `fp8-tensor`, `int8-row`, `int4-group` or `mxfp4`.
+            scheme: `fp8-block`, `fp8-row`, `fp8-tensor`, `mxfp8`, `int8-row`, `int4-group`,
+                `int4-32-zeros`, `mxfp4` or `nvfp4`.
             activations: Overrides the scheme's format for inputs.
+            batch_invariant: Makes a row's bits independent of the other rows.
         """
-        if checks.has_hook_made_tensors(linear):
+        if has_hook_made_tensors(linear):
             raise ValueError(
                 "a hook computes the layer's weight or bias; expected parameters. Make them "
                 "permanent first, as torch.nn.utils.remove_weight_norm does"
             )
         layer = quantize_layer(linear.weight, linear.bias, scheme, activations, cls)
+        layer.batch_invariant = batch_invariant
         return layer.train(linear.training)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The `[N, K]` weight of the `nn.Linear` that this layer stands for. float64 is exact."""
+        return dequantized(self.quantized_weight(), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps `[..., K]` in float32, bfloat16 or float16 to `[..., N]` in the same dtype."""
@@ -138,7 +152,10 @@ class QuantLinear(QuantLayer):
         if tensors["input_order"] is not None:
             require_width(x.shape[-1], self.in_features)
             x = x.index_select(-1, tensors["input_order"])
-        a, a_scale = self._quantize_input(x, self.input_block_size, tensors["input_scale"])
+        blocks, scale = self.input_block_size, tensors["input_scale"]
+        if self.batch_invariant:
+            blocks = 1, blocks[1]
+        a, a_scale = self._quantize_input(x, blocks, scale)
         return self._multiply(a, a_scale, x.dtype)
 
     def _multiply(self, a: Tensor, a_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -161,16 +178,21 @@ def quantize_layer(
     layer_type: type[QuantLinear] = QuantLinear,
 ) -> QuantLinear:
     recipe = scheme_named(scheme)
-    scale_dtype = recipe.scale_dtype or weight.dtype
-    q, scale = quantize(weight, recipe.weight_dtype, recipe.block_size, scale_dtype=scale_dtype)
     activations = activations or recipe.activations
-    is_microscaled = activations == "fp4" or scale_dtype in E8M0_DTYPES
-    return layer_type(
-        q,
-        scale,
+    is_microscaled = activations == "fp4" or recipe.scale_dtype in E8M0_DTYPES
+    return layer_type.from_weight(
+        quantized(weight, recipe),
         bias,
-        block_size=recipe.block_size,
         activations=activations,
         input_block_size=(1, 32) if is_microscaled and activations != "none" else None,
         input_scale_dtype=torch.uint8 if is_microscaled else torch.float32,
+    )
+
+
+def linear_like(
+    layer: QuantLayer, weight: QuantWeight, bias: Tensor | None, **changes: Any
+) -> QuantLinear:
+    """A layer on another weight that treats its input as `layer` does, but for `changes`."""
+    return QuantLinear.from_weight(weight, bias, **layer._settings() | changes).train(
+        layer.training
     )

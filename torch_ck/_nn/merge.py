@@ -1,13 +1,14 @@
 """Runs the projections that share an input as one product, inside an unchanged model."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from torch_ck._nn.layer_parts import merge_linears, obstacle_to_merging
 from torch_ck._nn.linear import QuantLinear
 from torch_ck._nn.parallel import ColumnParallelLinear
-from torch_ck._nn.regroup import merge_linears, obstacle_to_merging
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -19,12 +20,37 @@ _SIBLINGS = (
 )
 
 
+def _version_of(x: Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
 class _SharedProduct:
+    """Hands out the parts of one product, but only within one call of the projections' parent.
+
+    Between such calls the input or the weight may change in ways that leave no trace.
+    """
+
+    is_open = False
+
     def __init__(self, layers: Sequence[QuantLinear]) -> None:
         self.layer = merge_linears(layers)
         self.widths = [layer.out_features for layer in layers]
-        # An input with its outputs, in one attribute so that threads cannot mix them up.
-        self.latest: tuple[Tensor, Sequence[Tensor]] | None = None
+        # An input, its version and its unclaimed outputs, in one attribute for the sake of threads.
+        self.latest: tuple[Tensor, int | None, dict[int, Tensor]] | None = None
+
+    def open(self, *_: Any) -> None:
+        self.is_open, self.latest = True, None
+
+    def close(self, *_: Any) -> None:
+        self.is_open, self.latest = False, None
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        latest, version = self.latest if self.is_open else None, _version_of(x)
+        if latest is None or latest[0] is not x or latest[1] != version or index not in latest[2]:
+            latest = x, version, dict(enumerate(self.layer(x).split(self.widths, dim=-1)))
+        part = latest[2].pop(index)
+        self.latest = latest if self.is_open and latest[2] else None
+        return part
 
 
 class MergedProjection(nn.Module):
@@ -38,11 +64,14 @@ class MergedProjection(nn.Module):
             self.merged = product.layer
 
     def forward(self, x: Tensor) -> Tensor:
-        product, latest = self.product, self.product.latest
-        if self.index == 0 or latest is None or latest[0] is not x:
-            latest = (x, product.layer(x).split(product.widths, dim=-1))
-        product.latest = latest if self.index + 1 < len(product.widths) else None
-        return latest[1][self.index]
+        return self.product.part(self.index, x)
+
+
+def _caller(model: nn.Module, name: str) -> nn.Module:
+    """The named module or, if it only holds layers as a ModuleDict does, the nearest above it."""
+    while name and type(model.get_submodule(name)).forward is nn.Module.forward:
+        name = name.rpartition(".")[0]
+    return model.get_submodule(name)
 
 
 def _local_layer(module: nn.Module | None) -> nn.Module | None:
@@ -74,7 +103,9 @@ def merge_projections(model: Model) -> Model:
             found = [_local_layer(getattr(parent, name, None)) for name in names]
             layers = [layer for layer in found if isinstance(layer, QuantLinear)]
             if len(layers) == len(names) and not obstacle_to_merging(layers):
-                product = _SharedProduct(layers)
+                product, caller = _SharedProduct(layers), _caller(model, parent_name)
+                caller.register_forward_pre_hook(product.open)
+                caller.register_forward_hook(product.close, always_call=True)
                 for index, name in enumerate(names):
                     setattr(parent, name, MergedProjection(product, index).train(parent.training))
     return model

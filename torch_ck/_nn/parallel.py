@@ -6,10 +6,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, distributed, nn
 
-from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts, halves, weighted_sum
+from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts, weighted_sum
 from torch_ck._nn.layer import QuantLayer, require_width
+from torch_ck._nn.layer_parts import halves, input_shard, output_shard, select_outputs
 from torch_ck._nn.linear import QuantLinear
-from torch_ck._nn.regroup import input_shard, output_shard, select_outputs
 from torch_ck._nn.stack import Routing
 from torch_ck._ops.formats import SMALLEST_GROUP
 
@@ -68,15 +68,10 @@ class _SharedScales(nn.Module):
         if groups is None or x.numel() == 0:
             return shard.input_scale
         local = x.detach().abs().unflatten(-1, (len(groups), -1)).amax(-1).float()
-        if shard.input_block_size[0] == -1:
-            local = local.amax().reshape(1)
         largest = local.new_zeros((*local.shape[:-1], self.group_count))
         largest.scatter_reduce_(-1, groups.expand_as(local), local, "amax")
         distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.group)
-        # A pair of a group's largest magnitude gets the scale that the whole group would.
-        pairs = largest[..., groups, None].expand(*local.shape, 2)
-        scale = shard._quantize_input(pairs, (1, -1), None)[1]
-        return None if scale is None else scale.squeeze(-1)
+        return shard._input_scales_for(largest[..., groups])
 
 
 class ColumnParallelLinear(nn.Module):
@@ -144,7 +139,8 @@ class RowParallelLinear(nn.Module):
             x = x[..., self.start : self.start + self.width]
         if isinstance(shard, QuantLinear):
             scale = self.shared_scales(shard, x)
-            a, a_scale = shard._quantize_input(x, shard.input_block_size, scale)
+            rows = -1 if scale is None and shard._shares_one_input_scale() else 1
+            a, a_scale = shard._quantize_input(x, (rows, shard.input_block_size[1]), scale)
             total = shard._multiply(a, a_scale, torch.float32)
         else:
             total = shard(x).detach().float()
@@ -202,6 +198,7 @@ class ParallelExperts(QuantExperts):
     def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         down = self.down_proj
         a, a_scale = down._quantize_pairs(inner, routing, self.shared_scales(down, inner))
-        total = weighted_sum(down._multiply(a, a_scale, routing, torch.float32), routing, weights)
+        rows = down._multiply(a, a_scale, routing, torch.float32)
+        total = weighted_sum(rows, routing, weights, self.batch_invariant)
         distributed.all_reduce(total, group=self.group)
         return total

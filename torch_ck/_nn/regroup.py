@@ -1,14 +1,15 @@
-"""Cuts and joins quantized layers exactly. Scale grids are refined; nothing is requantized."""
+"""Cuts, joins and stacks quantized weights exactly: scales are repeated, nothing is requantized."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ck._nn.layer import QuantLayer
-from torch_ck._nn.linear import QuantLinear
+from torch_ck._nn.weight import Block, QuantWeight, plain, preshuffled
 from torch_ck._ops.formats import (
     INT4_DEFAULT_ZERO,
     SMALLEST_GROUP,
@@ -17,9 +18,8 @@ from torch_ck._ops.formats import (
     decode_scale,
 )
 
-Block = tuple[int, int]
-
-_GRIDS = ("weight_scale", "weight_zero")
+_GRIDS = ("scale", "zero")
+_SMALL_TENSORS = (*_GRIDS, "outer_scale", "input_order")
 
 
 def refine(
@@ -34,67 +34,45 @@ def refine(
     return bits.view(grid.dtype)
 
 
-def _arguments_of(layer: QuantLayer, tensors: dict[str, Any] | None = None) -> dict[str, Any]:
-    """What would construct the layer again, or one like it on other plain `tensors`."""
-    arguments: dict[str, Any] = dict.fromkeys(layer._buffers) | (tensors or layer.state_dict())
-    if layer.weight_format == "fp4":
-        arguments["weight"] = arguments["weight"].view(torch.float4_e2m1fn_x2)
-    for name in ("block_size", "activations", "input_block_size", "input_scale_dtype"):
-        arguments[name] = getattr(layer, name)
-    if layer.activations == "none":
-        arguments["input_block_size"] = None
-    return arguments
+def _changed(
+    weight: QuantWeight, names: Sequence[str], change: Callable[[Tensor], Tensor], **others: Any
+) -> QuantWeight:
+    """Changes those of the named tensors that the weight has, through their bits."""
+    for name in names:
+        if (tensor := getattr(weight, name)) is not None:
+            others[name] = change(as_integers(tensor)).view(tensor.dtype)
+    return replace(weight, **others)
 
 
-def layer_from(like: QuantLayer, tensors: dict[str, Any]) -> QuantLinear:
-    return QuantLinear(**_arguments_of(like, tensors))
+def _regridded(
+    weight: QuantWeight, block: Block, shape: Block | None = None, start: Block = (0, 0)
+) -> QuantWeight:
+    window = shape or weight.shape, weight.block_size, block, start
+    return _changed(
+        weight, _GRIDS, lambda grid: refine(grid, *window), shape=window[0], block_size=block
+    )
 
 
-def _regrid(arguments: dict[str, Any], shape: Block, new: Block, start: Block = (0, 0)) -> None:
-    for name in _GRIDS:
-        if arguments[name] is not None:
-            arguments[name] = refine(arguments[name], shape, arguments["block_size"], new, start)
-    arguments["block_size"] = new
+def _by_output(weight: QuantWeight) -> list[str]:
+    is_one = weight.outer_scale is None or len(weight.outer_scale) == 1
+    return ["elements"] if is_one else ["elements", "outer_scale"]
 
 
-def output_shard(layer: QuantLinear, start: int, width: int) -> QuantLinear:
-    """The layer that computes `width` outputs from `start` on."""
-    arguments, rows = _arguments_of(layer), slice(start, start + width)
-    gn, gk = layer.block_size
+def row_range(weight: QuantWeight, start: int, count: int) -> QuantWeight:
+    gn, gk = weight.block_size
     # Kernels are tuned for whole blocks and for single rows, so nothing in between is chosen.
-    block = (gn if gn == -1 or rows.start % gn == 0 else 1, gk)
-    _regrid(arguments, (width, layer.in_features), block, (rows.start, 0))
-    for name in ("weight", "bias"):
-        if arguments[name] is not None:
-            arguments[name] = arguments[name][rows]
-    return QuantLinear(**arguments).train(layer.training)
+    block = (gn if gn == -1 or start % gn == 0 else 1, gk)
+    part = _regridded(plain(weight), block, (count, weight.shape[1]), (start, 0))
+    return _changed(part, _by_output(weight), lambda rows: rows[start : start + count])
 
 
-def select_outputs(layer: QuantLinear, rows: Tensor) -> QuantLinear:
-    """The layer that computes these outputs, in this order."""
-    arguments = _arguments_of(layer)
-    _regrid(arguments, (layer.out_features, layer.in_features), (1, layer.block_size[1]))
-    for name in ("weight", "bias", *_GRIDS):
-        if (tensor := arguments[name]) is not None:
-            arguments[name] = as_integers(tensor)[rows].view(tensor.dtype)
-    return QuantLinear(**arguments).train(layer.training)
+def selected_rows(weight: QuantWeight, rows: Tensor) -> QuantWeight:
+    fine = _regridded(plain(weight), (1, weight.block_size[1]))
+    names, shape = [*_by_output(weight), *_GRIDS], (len(rows), weight.shape[1])
+    return _changed(fine, names, lambda tensor: tensor[rows], shape=shape)
 
 
-def coarsened(layer: QuantLinear, block: Block) -> QuantLinear:
-    """Undoes a refinement. If the scales do more than repeat, the layer stays as it is."""
-    if block == layer.block_size:
-        return layer
-    arguments, shape = _arguments_of(layer), (layer.out_features, layer.in_features)
-    fine = dict(arguments)
-    _regrid(arguments, shape, block)
-    for name in (name for name in _GRIDS if fine[name] is not None):
-        again = refine(arguments[name], shape, block, layer.block_size)
-        if not torch.equal(as_integers(again), as_integers(fine[name])):
-            return layer
-    return QuantLinear(**arguments).train(layer.training)
-
-
-def _group_within(group: int, width: int) -> int:
+def group_within(group: int, width: int) -> int:
     """The largest group size that no shard of `width` inputs cuts through."""
     if group != -1 and math.gcd(group, width) < SMALLEST_GROUP:
         raise ValueError(
@@ -104,84 +82,99 @@ def _group_within(group: int, width: int) -> int:
     return -1 if group == -1 else math.gcd(group, width)
 
 
-def input_shard(layer: QuantLinear, start: int, width: int, unit: int) -> QuantLinear:
-    """The layer that adds up `width` weight columns from `start` on. The first adds the bias.
+def column_range(weight: QuantWeight, start: int, count: int, unit: int) -> QuantWeight:
+    """Every range's count is a multiple of `unit`, so that they all get the same groups.
 
-    Every shard's width is a multiple of `unit`, so that they all get the same groups.
+    The input order is dropped: it indexes the whole input, so the caller applies it.
     """
-    arguments = _arguments_of(layer)
-    block = (layer.block_size[0], _group_within(layer.block_size[1], unit))
-    _regrid(arguments, (layer.out_features, width), block, (0, start))
-    per_byte = layer.in_features // arguments["weight"].shape[1]
-    if width % per_byte:
-        raise ValueError(f"shards of {width} inputs cut through bytes; expected an even number")
-    arguments["weight"] = arguments["weight"][:, start // per_byte : (start + width) // per_byte]
-    if layer.activations != "none":
-        rows, group = layer.input_block_size
-        arguments["input_block_size"] = (rows, _group_within(group, unit))
-    arguments["input_order"] = None  # it indexes the whole input, so the caller applies it
-    if start > 0:
-        arguments["bias"] = None
-    return QuantLinear(**arguments).train(layer.training)
+    block = (weight.block_size[0], group_within(weight.block_size[1], unit))
+    per_byte = weight.shape[1] // weight.stored_shape[1]
+    if count % per_byte:
+        raise ValueError(f"shards of {count} inputs cut through bytes; expected an even number")
+    part = _regridded(plain(weight), block, (weight.shape[0], count), (0, start))
+    elements = part.elements[:, start // per_byte : (start + count) // per_byte]
+    return replace(part, elements=elements, input_order=None)
 
 
-def _same(left: Any, right: Any) -> bool:
-    if isinstance(left, Tensor) and isinstance(right, Tensor):
-        return torch.equal(left, right)
-    return type(left) is type(right) and left == right
+def coarsened(weight: QuantWeight, block: Block) -> QuantWeight:
+    """Undoes a refinement or a merge, where the scales only repeat."""
+    if (outer := weight.outer_scale) is not None and (outer == outer[:1]).all():
+        weight = replace(weight, outer_scale=outer[:1])
+    coarse = _regridded(weight, block)
+    again = _regridded(coarse, weight.block_size)
+    pairs = [(getattr(again, name), getattr(weight, name)) for name in _GRIDS]
+    repeats = all(a is None or torch.equal(as_integers(a), as_integers(b)) for a, b in pairs)
+    return coarse if repeats else weight
 
 
-def obstacle_to_merging(layers: Sequence[QuantLinear]) -> str | None:
-    """The first attribute in which the layers differ and a merged one could not."""
-    names = ["in_features", "weight_format", "activations", "input_scale", "input_order"]
-    if layers[0].activations != "none":
-        names += ["input_block_size", "input_scale_dtype"]
-    for name in names:
-        if not all(_same(getattr(layer, name), getattr(layers[0], name)) for layer in layers):
-            return name
-    return None
+def _aligned(weights: Sequence[QuantWeight], gn: int, outer_by_row: bool) -> list[QuantWeight]:
+    """Gives the weights the same blocks and dtypes, and each tensor that any of them has."""
+    gk = min((w.block_size[1] for w in weights if w.block_size[1] != -1), default=-1)
+    is_mixed = len({w.scale.dtype for w in weights}) > 1
+    held = {name for name in _SMALL_TENSORS if any(getattr(w, name) is not None for w in weights)}
+    aligned = []
+    for weight in weights:
+        w = weight if weight.block_size == (gn, gk) else _regridded(weight, (gn, gk))
+        (n, k), device = w.shape, w.scale.device
+        if is_mixed:
+            w = replace(w, scale=decode_scale(w.scale))
+        if "zero" in held and w.zero is None:
+            w = replace(w, zero=torch.full_like(w.scale, INT4_DEFAULT_ZERO, dtype=torch.uint8))
+        if "input_order" in held and w.input_order is None:
+            w = replace(w, input_order=torch.arange(k, device=device))
+        if "outer_scale" in held:
+            outer = w.scale.new_ones(1, dtype=torch.float32)
+            outer = outer if w.outer_scale is None else w.outer_scale
+            w = replace(w, outer_scale=outer.expand(n if outer_by_row else 1))
+        aligned.append(w)
+    return aligned
 
 
-def align_grids(parts: Sequence[dict[str, Any]], shapes: Sequence[Block], gn: int) -> None:
-    """Gives layers' arguments the same blocks and dtypes, and zero points and biases if any has."""
-    gk = min((p["block_size"][1] for p in parts if p["block_size"][1] != -1), default=-1)
-    is_mixed = len({part["weight_scale"].dtype for part in parts}) > 1
-    bias = next((part["bias"] for part in parts if part["bias"] is not None), None)
-    has_zeros = any(part["weight_zero"] is not None for part in parts)
-    for part, shape in zip(parts, shapes, strict=True):
-        if part["block_size"] != (gn, gk):
-            _regrid(part, shape, (gn, gk))
-        scale = part["weight_scale"]
-        part["weight_scale"] = decode_scale(scale) if is_mixed else scale
-        if has_zeros and part["weight_zero"] is None:
-            part["weight_zero"] = torch.full_like(scale, INT4_DEFAULT_ZERO, dtype=torch.uint8)
-        if bias is not None and part["bias"] is None:
-            part["bias"] = bias.new_zeros(shape[0])
+def _joined(
+    weights: Sequence[QuantWeight], names: Sequence[str], join: Callable[[list[Tensor]], Tensor]
+) -> dict[str, Any]:
+    return {
+        name: join([as_integers(getattr(w, name)) for w in weights]).view(first.dtype)
+        for name in names
+        if (first := getattr(weights[0], name)) is not None
+    }
 
 
-def merge_linears(layers: Sequence[QuantLinear]) -> QuantLinear:
-    """Joins layers that share an input into one whose output is theirs, side by side.
-
-    Their weight scales may differ in value and blocking, and a part may end inside a block.
-
-    Raises:
-        ValueError: If the layers differ in their weight format or in how they treat the input.
-    """
-    if not layers or not all(isinstance(layer, QuantLinear) for layer in layers):
-        raise ValueError("expected one QuantLinear or more")
-    if name := obstacle_to_merging(layers):
-        raise ValueError(f"the layers differ in {name}; expected the same")
-    gn = layers[0].block_size[0]
-    is_aligned = all(layer.out_features % gn == 0 for layer in layers[:-1])
-    if gn == -1 or not is_aligned or any(layer.block_size[0] != gn for layer in layers):
+def merged(weights: Sequence[QuantWeight]) -> QuantWeight:
+    """The rows of weights that share a format, a K and an input order, one after the other."""
+    gn = weights[0].block_size[0]
+    is_aligned = all(w.shape[0] % gn == 0 for w in weights[:-1])
+    if gn == -1 or not is_aligned or any(w.block_size[0] != gn for w in weights):
         gn = 1
-    parts = [_arguments_of(layer) for layer in layers]
-    align_grids(parts, [(layer.out_features, layer.in_features) for layer in layers], gn)
+    parts = _aligned([plain(w) for w in weights], gn, outer_by_row=True)
+    tensors = _joined(parts, ("elements", *_GRIDS, "outer_scale"), torch.cat)
+    return replace(parts[0], shape=(sum(w.shape[0] for w in parts), parts[0].shape[1]), **tensors)
 
-    merged = parts[0]
-    for name in ("weight", *_GRIDS):
-        if merged[name] is not None:
-            merged[name] = torch.cat([as_integers(p[name]) for p in parts]).view(merged[name].dtype)
-    if merged["bias"] is not None:
-        merged["bias"] = torch.cat([part["bias"] for part in parts])
-    return QuantLinear(**merged).train(layers[0].training)
+
+class WeightStacker:
+    """Takes weights of one shape and format one at a time, so that they never all exist twice."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.parts: list[QuantWeight] = []
+
+    def add(self, weight: QuantWeight) -> None:
+        elements = preshuffled(weight).elements
+        if not self.parts:
+            self.elements = elements.new_empty((self.count, *elements.shape))
+        place = self.elements[len(self.parts)]
+        as_integers(place).copy_(as_integers(elements))
+        self.parts.append(replace(weight, elements=place))
+
+    def finish(self) -> QuantWeight:
+        heights = {w.block_size[0] for w in self.parts}
+        by_row = any(len(_by_output(w)) > 1 for w in self.parts)
+        parts = _aligned(self.parts, heights.pop() if len(heights) == 1 else 1, by_row)
+        tensors = _joined(parts, _SMALL_TENSORS, torch.stack)
+        return replace(parts[0], elements=self.elements, **tensors)
+
+
+def unstacked(stack: QuantWeight) -> list[QuantWeight]:
+    """Views of each expert's weight."""
+    names = ("elements", *_SMALL_TENSORS)
+    return [_changed(stack, names, itemgetter(index)) for index in range(len(stack.elements))]

@@ -1,16 +1,16 @@
 """One projection of every expert, as the operand of `grouped_quant_gemm`."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ck._compat.pytorch import export_garbles_dtypes
+from torch_ck._nn import regroup
 from torch_ck._nn.layer import QuantLayer
-from torch_ck._nn.linear import QuantLinear
-from torch_ck._nn.regroup import align_grids, layer_from
-from torch_ck._ops.formats import as_integers
-from torch_ck._ops.preshuffle import unshuffle
+from torch_ck._nn.layer_parts import filled_biases
+from torch_ck._nn.linear import QuantLinear, linear_like
 from torch_ck._ops.registration import GROUPED_QUANT_GEMM
 
 
@@ -44,9 +44,9 @@ class StackedLinear(QuantLayer):
             rows = x if tokens is None else x.index_select(0, tokens)
             return self._multiply(*self._quantize_pairs(rows, routing), routing, x.dtype)
         # Each token is quantized once, and copied as words since not every compiler can move FP8.
-        a, a_scale = self._quantize_input(x, self.input_block_size, None)
+        a, a_scale = self._quantize_pairs(x, routing)
         a = a.view(torch.int32).index_select(0, tokens).view(a.dtype)
-        if a_scale is not None and self.input_block_size[0] == 1:
+        if a_scale is not None:
             a_scale = a_scale.index_select(0, tokens)
         return self._multiply(a, a_scale, routing, x.dtype)
 
@@ -56,8 +56,10 @@ class StackedLinear(QuantLayer):
         if self.input_order is not None:
             x = x.gather(1, routing.per_pair(self.input_order))
         if self.input_scale is not None:
-            return self._quantize_input(x, (1, -1), routing.per_pair(self.input_scale)[:, None])
-        return self._quantize_input(x, self.input_block_size, scale)
+            scale = routing.per_pair(self.input_scale)[:, None]
+        elif scale is None and self._shares_one_input_scale() and x.numel():
+            scale = self._input_scales_for(x.detach().abs().amax(1, keepdim=True))
+        return self._quantize_input(x, (1, self.input_block_size[1]), scale)
 
     def _multiply(
         self, a: Tensor, a_scale: Tensor | None, routing: Routing, out_dtype: torch.dtype
@@ -69,17 +71,12 @@ class StackedLinear(QuantLayer):
             return GROUPED_QUANT_GEMM(*operands, **options).to(out_dtype)
         return GROUPED_QUANT_GEMM(*operands, out_dtype=out_dtype, **options)
 
-    def unstacked(self) -> list[dict[str, Any]]:
-        """Views of each expert's tensors, for `layer`."""
-        tensors = self._portable_tensors()
-        return [
-            {name: None if tensor is None else tensor[index] for name, tensor in tensors.items()}
-            for index in range(len(self.weight))
-        ]
-
-    def layer(self, tensors: dict[str, Any]) -> QuantLinear:
-        weight = unshuffle(tensors["weight"], *self._plain_shape())
-        return layer_from(self, tensors | {"weight": weight})
+    def layers(self) -> Iterator[QuantLinear]:
+        """A copy of each expert's layer, made when it is asked for."""
+        static = self._portable("input_scale")
+        for index, weight in enumerate(regroup.unstacked(self.quantized_weight())):
+            bias, scale = (None if x is None else x[index] for x in (self.bias, static))
+            yield linear_like(self, weight, bias, input_scale=scale)
 
     def extra_repr(self) -> str:
         return f"experts={len(self.weight)}, {super().extra_repr()}"
@@ -103,45 +100,27 @@ class Stacker:
     """Takes the layers one at a time, so that the weights never exist twice."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
-        self.parts: list[dict[str, Any]] = []
+        self.weights = regroup.WeightStacker(count)
+        self.biases: list[Tensor | None] = []
+        self.settings: list[dict[str, Any]] = []
 
     def add(self, layer: QuantLinear) -> None:
-        tensors = layer._portable_tensors()
-        weight = tensors.pop("weight")
-        if not self.parts:
-            self.first, self.weight = layer, weight.new_empty((self.count, *weight.shape))
-        for name, expected in _kind_of(self.first).items():
-            if (found := _kind_of(layer)[name]) != expected:
+        if not self.settings:
+            self.kind = _kind_of(layer)
+        for name, found in _kind_of(layer).items():
+            if found != self.kind[name]:
                 raise UnlikeExperts(
-                    f"expert {len(self.parts)} differs from the first in {name}: {found}; "
-                    f"expected {expected}"
+                    f"expert {len(self.settings)} differs from the first in {name}: {found}; "
+                    f"expected {self.kind[name]}"
                 )
-        as_integers(self.weight)[len(self.parts)] = as_integers(weight)
-        self.parts.append(tensors | {"block_size": layer.block_size})
+        self.weights.add(layer.quantized_weight())
+        self.biases.append(layer.bias)
+        self.settings.append(layer._settings())
 
     def finish(self) -> StackedLinear:
-        first, parts = self.first, self.parts
-        shape = first.out_features, first.in_features
-        heights = {part["block_size"][0] for part in parts}
-        align_grids(parts, [shape] * len(parts), heights.pop() if len(heights) == 1 else 1)
-        if any(part["input_order"] is not None for part in parts):
-            in_order = torch.arange(first.in_features, device=self.weight.device)
-            for part in parts:
-                part["input_order"] = (
-                    in_order if part["input_order"] is None else part["input_order"]
-                )
-        tensors: dict[str, Tensor | None] = {"weight": self.weight}
-        for name, tensor in parts[0].items():
-            if name != "block_size":
-                join = torch.cat if name == "input_scale" else torch.stack
-                tensors[name] = None if tensor is None else join([part[name] for part in parts])
-        return StackedLinear(
-            tensors,
-            shape,
-            weight_format=first.weight_format,
-            block_size=parts[0]["block_size"],
-            activations=first.activations,
-            input_block_size=first.input_block_size,
-            input_scale_dtype=first.input_scale_dtype,
-        )
+        weight, settings = self.weights.finish(), self.settings[0]
+        biases = filled_biases(self.biases, [weight.shape[0]] * len(self.biases))
+        if settings["input_scale"] is not None:
+            settings["input_scale"] = torch.cat([each["input_scale"] for each in self.settings])
+        settings["batch_invariant"] = any(each["batch_invariant"] for each in self.settings)
+        return StackedLinear(weight, torch.stack(biases) if biases else None, **settings)

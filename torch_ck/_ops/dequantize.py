@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_ck._ops import formats
 from torch_ck._ops.formats import PackedFormat, block_count, ceil_div
+from torch_ck._ops.outer_scale import along_rows
 
 
 def inferred_block_size(rows: int, k: int, grid: Sequence[int]) -> tuple[int, int]:
@@ -65,6 +66,7 @@ def dequantize(
     zero: Tensor | None = None,
     format: PackedFormat | None = None,
     out_dtype: torch.dtype = torch.float32,
+    outer_scale: Tensor | None = None,
 ) -> Tensor:
     """Multiplies quantized elements by their scales: the inverse of `quantize`.
 
@@ -76,6 +78,7 @@ def dequantize(
         zero: uint8 zero points of INT4 elements, shaped like `scale`. The default is 8.
         format: How to read a uint8 `q`. The default is FP4 under an E8M0 scale, else INT4.
         out_dtype: The result's dtype. In float64 the result is exact.
+        outer_scale: A second level of scales, as `quantize` takes it.
     """
     if getattr(q, "is_shuffled", False):
         raise ValueError(formats.AITER_MARK_ERROR)
@@ -96,4 +99,6 @@ def dequantize(
         values -= formats.INT4_DEFAULT_ZERO
     if scale is not None:
         values *= _spread(formats.decode_scale(scale.detach()), values.shape, block_size)
+    if outer_scale is not None:
+        values *= along_rows(outer_scale, values)
     return values.to(out_dtype)

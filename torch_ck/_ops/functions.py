@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_ck._ops.formats import AITER_MARK_ERROR, PackedFormat, name_of
+from torch_ck._ops.outer_scale import along_rows, outer_scale_for
 from torch_ck._ops.registration import (
     GROUPED_QUANT_GEMM,
     QUANT_GEMM,
@@ -252,7 +253,8 @@ def quantize(
     *,
     scale_dtype: torch.dtype = torch.float32,
     scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    outer_scale: Tensor | bool | None = None,
+) -> tuple[Tensor, ...]:
     """Quantizes `x` block by block, rounding to nearest even and saturating.
 
     Args:
@@ -262,10 +264,23 @@ def quantize(
         scale_dtype: float32, bfloat16, float16, an FP8 type, or E8M0 as `float8_e8m0fnu` or uint8.
         scale: Scales to use as they are. By default a block's largest magnitude maps onto the
             format's largest value.
+        outer_scale: A second level of scales, which `x` is divided by first: float32, with one
+            element or one for each index of `x`'s first axes. True computes one, for FP8 scales.
 
     Returns:
-        The elements and their scales, as `quant_gemm` and `dequantize` take them.
+        The elements and their scales, as `quant_gemm` and `dequantize` take them. With
+        `outer_scale=True`, that comes third.
     """
+    if outer_scale is True:
+        outer = outer_scale_for(x, dtype, scale_dtype)
+        pair = quantize(
+            x, dtype, block_size, scale_dtype=scale_dtype, scale=scale, outer_scale=outer
+        )
+        return *pair, outer
+    if isinstance(outer_scale, Tensor):
+        x = x.detach() / along_rows(outer_scale, x)
+    elif outer_scale is not None and outer_scale is not False:
+        raise RuntimeError(f"outer_scale is {outer_scale!r}; expected a tensor, True or None")
     if scale is None and scale_dtype == torch.float32:
         return QUANTIZE(x, name_of(dtype), block_size)
     return QUANTIZE(x, name_of(dtype), block_size, scale_dtype=name_of(scale_dtype), scale=scale)
