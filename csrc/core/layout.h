@@ -18,6 +18,7 @@ struct RowPermutation {
   uint8_t log2_repeats = 0;
   uint8_t log2_waves = 0;
 
+  bool operator==(const RowPermutation&) const = default;
   [[nodiscard]] CK_HOST_DEVICE bool is_identity() const { return log2_repeats == 0; }
   [[nodiscard]] CK_HOST_DEVICE int run() const { return kTileRows << (log2_repeats + log2_waves); }
 
@@ -43,6 +44,7 @@ struct Operand {
   bool preshuffled = false;
   RowPermutation permutation;
 
+  bool operator==(const Operand&) const = default;
   [[nodiscard]] CK_HOST_DEVICE const uint8_t* chunk(int64_t stored_row, int64_t index) const {
     return data + (stored_row >> 4) * tile_stride + (stored_row & 15) * row_stride +
            index * chunk_stride;
@@ -91,6 +93,7 @@ struct BlockValues {
   uint8_t row_shift = kWholeAxis;
   uint8_t k_shift = kWholeAxis;
 
+  bool operator==(const BlockValues&) const = default;
   [[nodiscard]] CK_HOST_DEVICE bool present() const { return data != nullptr; }
   [[nodiscard]] CK_HOST_DEVICE bool varies_along_k() const { return k_shift != kWholeAxis; }
 
@@ -109,6 +112,7 @@ struct Output {
   int64_t row_stride = 0;  // in elements
   Format format = Format::kBFloat16;
 
+  bool operator==(const Output&) const = default;
   CK_HOST_DEVICE void store(int64_t row, int64_t column, float value) const {
     const int64_t index = row * row_stride + column;
     if (format == Format::kFloat32) {

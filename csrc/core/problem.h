@@ -21,6 +21,8 @@ struct GemmProblem {
   Output out;
   int split_k = 0;  // 0 lets the planner choose
   bool batch_invariant = false;
+
+  bool operator==(const GemmProblem&) const = default;
 };
 
 }  // namespace torch_ck

@@ -6,6 +6,7 @@
 #include "gpu/hopper/fp8/fp8.h"
 #include "gpu/hopper/mixed/mixed.h"
 #include "gpu/mhc/mhc.h"
+#include "gpu/plan_cache.h"
 #include "gpu/quantize/quantize.h"
 #include "gpu/tile/gemm.h"
 
@@ -49,7 +50,8 @@ Gpu Queue::gpu() const {
 void Queue::run(const GemmProblem& problem) const {
   refuse_outer_scale(problem);
   const Gpu card = gpu();
-  const DensePlan chosen = plan(problem, card);
+  thread_local PlanCache plans;
+  const DensePlan& chosen = plans.plan(problem, device, card);
   if (const auto* tiles = std::get_if<tile::TilePlan>(&chosen)) {
     run_plan(*tiles, problem, card.info, scratch(tiles->workspace_bytes()).get(), stream);
   } else if constexpr (kHasWgmma) {

@@ -17,6 +17,7 @@ add_library(
   overlap.cpp
   quant_gemm.cpp
   quant_gemm_list.cpp
+  quant_linear.cpp
   quantize.cpp
   scales.cpp
   tensor.cpp)

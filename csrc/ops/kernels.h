@@ -30,11 +30,17 @@ inline std::optional<std::string> take_string(std::optional<StringHandle> handle
   return handle ? std::optional(take_string(*handle)) : std::nullopt;
 }
 
+// The body of `quantize`, for the ops that quantize their own input.
+std::tuple<Tensor, Tensor> quantize_as(const Tensor& x, const std::string& dtype_name,
+                                       const Shape& block_size, const std::string& scale_dtype,
+                                       const OptionalTensor& scale);
+
 // One for each file of ops.
 using Library = torch::stable::detail::StableLibrary;
 void register_quant_gemm(Library& library);
 void register_grouped_quant_gemm(Library& library);
 void register_quant_gemm_list(Library& library);
+void register_quant_linear(Library& library);
 void register_explain(Library& library);
 void register_quantize(Library& library);
 void register_mhc(Library& library);
@@ -43,6 +49,7 @@ inline void register_kernels(Library& library) {
   register_quant_gemm(library);
   register_grouped_quant_gemm(library);
   register_quant_gemm_list(library);
+  register_quant_linear(library);
   register_explain(library);
   register_quantize(library);
   register_mhc(library);

@@ -66,8 +66,15 @@ void check_given_scale(const View& given, const View& x, const Shape& grid) {
 
 std::tuple<Tensor, Tensor> quantize(const Tensor& x, StringHandle dtype, const Shape& block_size,
                                     StringHandle scale_dtype, const OptionalTensor& scale) {
-  const std::string dtype_name = take_string(dtype);
-  const Dtype named_scale_dtype = scale_dtype_named(take_string(scale_dtype));
+  return quantize_as(x, take_string(dtype), block_size, take_string(scale_dtype), scale);
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> quantize_as(const Tensor& x, const std::string& dtype_name,
+                                       const Shape& block_size, const std::string& scale_dtype,
+                                       const OptionalTensor& scale) {
+  const Dtype named_scale_dtype = scale_dtype_named(scale_dtype);
   const View input("x", x);
   const std::optional<View> given = view_if_present("scale", scale);
   if (given) require_same_place(*given, input);
@@ -119,8 +126,6 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& x, StringHandle dtype, const S
   backend::run(&problem, input.place);
   return {q, scales};
 }
-
-}  // namespace
 
 void register_quantize(Library& library) { library.impl("quantize", TORCH_BOX(&quantize)); }
 

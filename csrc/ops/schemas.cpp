@@ -32,6 +32,11 @@ STABLE_TORCH_LIBRARY(ck, library) {
   library.def(
       "quantize(Tensor x, str dtype=\"float8_e4m3fn\", int[] block_size=[1, 128], *, "
       "str scale_dtype=\"float32\", Tensor? scale=None) -> (Tensor, Tensor)");
+  // QuantLinear's own. It has no lists and no keywords, which are slow to parse.
+  library.def(
+      "_quant_linear(Tensor x, Tensor b, Tensor b_scale, Tensor? bias, Tensor? b_zero, "
+      "Tensor? outer_scale, Tensor? input_scale, int n, int settings, str? input_dtype, "
+      "str? input_scale_dtype) -> Tensor");
   library.def(
       "mhc_pre(Tensor residual, Tensor phi, Tensor alpha, Tensor bias, *, float rms_eps=1e-6, "
       "float pre_eps=1e-6, float sinkhorn_eps=1e-6, float post_mult=2.0, int sinkhorn_iters=20) "

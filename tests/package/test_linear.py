@@ -299,6 +299,22 @@ def test_a_batch_invariant_layer_gives_a_row_the_same_bits_in_any_batch(device, 
     assert torch_ck.merge_linears([layer, layer]).batch_invariant
 
 
+@pytest.mark.parametrize("activations", [None, "fp4"])
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
+def test_one_op_in_eager_mode_gives_the_bits_of_the_public_ones(
+    device, monkeypatch, scheme, activations
+):
+    layer = QuantLinear.from_linear(random_linear(device), scheme, activations=activations)
+    x = torch.randn(320, 7).to(device, torch.float16).T
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        eager = layer(x)
+    assert [e.name for e in profile.events() if e.name.startswith("ck::")] == ["ck::_quant_linear"]
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert same_bits(layer(x), eager)
+    monkeypatch.undo()
+    assert layer.to("meta")(x.to("meta")).shape == eager.shape
+
+
 def test_a_ragged_block_is_the_last_one(device):
     layer = QuantLinear(torch.ones(192, 128).to(E4M3), torch.tensor([[1.0], [2.0]])).to(device)
     assert layer(torch.ones(128, device=device)).tolist() == [128] * 128 + [256] * 64

@@ -101,7 +101,7 @@ class QuantLayer(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight_format, self.block_size = weight.format, weight.block_size
-        self.activations, self.batch_invariant = activations, batch_invariant
+        self.activations, self._batch_invariant = activations, bool(batch_invariant)
         is_static = input_scale is not None
         self.input_block_size = _checked_input_blocks(weight, input_block_size, is_static)
         is_e8m0 = input_scale_dtype in E8M0_DTYPES
@@ -115,18 +115,31 @@ class QuantLayer(nn.Module):
             self.register_buffer(name, tensor)
         self._stored_scale_dtype = weight.scale.dtype
         self._is_converted = False
-        self._plan_calls()
         self._match_device()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of version 0.1.0 lack these two.
-        super().__setstate__({"batch_invariant": False} | state)
+        super().__setstate__({"_batch_invariant": False} | state)
         self._buffers.setdefault("outer_scale", None)
         self._plan_calls()
 
+    @property
+    def batch_invariant(self) -> bool:
+        return self._batch_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        self._batch_invariant = bool(value)
+        self._plan_calls()
+
     def _plan_calls(self) -> None:
+        """Works out all that does not change from call to call."""
+        # One scale for the whole input would tie a row's result to the other rows.
+        rows, input_group = self.input_block_size
+        self._input_blocks = 1 if self.batch_invariant else rows, input_group
         self._gemm_options = gemm_keywords(self._weight_from(self._buffers.get))
-        (gn, gk), input_group = self.block_size, self.input_block_size[1]
+        self._gemm_options["batch_invariant"] = self.batch_invariant
+        gn, gk = self.block_size
         self._common_group: int | None = None
         if not _op_reads_input_groups(self.in_features, input_group, gk):
             self._common_group = input_group if gk == -1 else min(gk, input_group)
@@ -158,7 +171,7 @@ class QuantLayer(nn.Module):
     def _shares_one_input_scale(self) -> bool:
         """Such a scale makes a row's result depend on the other rows."""
         is_computed = self.activations != "none" and self.input_scale is None
-        return is_computed and self.input_block_size[0] == -1 and not self.batch_invariant
+        return is_computed and self._input_blocks[0] == -1
 
     def _input_scales_for(self, largest: Tensor) -> Tensor:
         """The scales of input groups whose largest magnitudes are `[..., groups]`."""
@@ -198,7 +211,7 @@ class QuantLayer(nn.Module):
             b_zero = None if b_zero is None else _in_groups_of(size, b_zero, gk, k)
         given = {"bias": tensors["bias"], "b_zero": b_zero, "outer_scale": tensors["outer_scale"]}
         options = options | {name: tensor for name, tensor in given.items() if tensor is not None}
-        return a_scale, b_scale, options | {"batch_invariant": self.batch_invariant}
+        return a_scale, b_scale, options
 
     def extra_repr(self) -> str:
         return (
@@ -223,6 +236,7 @@ class QuantLayer(nn.Module):
             is_fnuz = is_fnuz and (convert or self.input_scale is None)
             is_fnuz = is_fnuz or self.weight_format == "float8_e4m3fnuz"
             self._input_format = "float8_e4m3fnuz" if is_fnuz else "float8_e4m3fn"
+        self._plan_calls()
 
     def _doubles(self, name: str) -> bool:
         return name == "weight_scale" or (name == "input_scale" and self.activations == "fp8")

@@ -12,7 +12,7 @@ from torch_ck._nn.schemes import Activations, check_activations, quantized, sche
 from torch_ck._nn.weight import QuantWeight, checked_weight, dequantized, plain, preshuffled
 from torch_ck._ops import formats
 from torch_ck._ops.formats import E8M0_DTYPES, FLOAT_DTYPES, SCALE_DTYPES
-from torch_ck._ops.registration import QUANT_GEMM, QUANT_GEMM_OUT
+from torch_ck._ops.registration import QUANT_GEMM, QUANT_GEMM_OUT, QUANT_LINEAR
 
 
 def has_hook_made_tensors(linear: nn.Module) -> bool:
@@ -149,14 +149,38 @@ class QuantLinear(QuantLayer):
         if x.requires_grad and self.training:
             warn_of_missing_gradient(self)
         tensors = self._buffers  # far quicker than nn.Module's attribute look-up
-        if tensors["input_order"] is not None:
+        if x.shape[-1] != self.in_features:
             require_width(x.shape[-1], self.in_features)
+        if tensors["input_order"] is not None:
             x = x.index_select(-1, tensors["input_order"])
-        blocks, scale = self.input_block_size, tensors["input_scale"]
-        if self.batch_invariant:
-            blocks = 1, blocks[1]
-        a, a_scale = self._quantize_input(x, blocks, scale)
-        return self._multiply(a, a_scale, x.dtype)
+        needs_cast = x.dtype is torch.float32 and self.activations == "none"
+        # A compiler gets the public ops, and can quantize once for layers that share an input.
+        if needs_cast or self._common_group or torch.compiler.is_compiling():
+            a, a_scale = self._quantize_input(x, self._input_blocks, tensors["input_scale"])
+            return self._multiply(a, a_scale, x.dtype)
+        return QUANT_LINEAR(
+            x,
+            tensors["weight"],
+            tensors["weight_scale"],
+            tensors["bias"],
+            tensors["weight_zero"],
+            tensors["outer_scale"],
+            tensors["input_scale"],
+            *self._linear_arguments,
+        )
+
+    def _plan_calls(self) -> None:
+        super()._plan_calls()
+        blocks = (*self.block_size, *self._input_blocks)
+        # As csrc/ops/quant_linear.cpp unpacks them.
+        settings = [255 if size == -1 else size.bit_length() - 1 for size in blocks]
+        settings += [self.weight_format == "fp4", self.batch_invariant]
+        self._linear_arguments = (
+            self.out_features,
+            int.from_bytes(settings, "little"),
+            None if self.activations == "none" else self._input_format,
+            None if self._input_scale_name == "float32" else self._input_scale_name,
+        )
 
     def _multiply(self, a: Tensor, a_scale: Tensor | None, out_dtype: torch.dtype) -> Tensor:
         a_scale, b_scale, options = self._scales_and_options(a, a_scale)

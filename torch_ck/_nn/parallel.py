@@ -139,8 +139,8 @@ class RowParallelLinear(nn.Module):
             x = x[..., self.start : self.start + self.width]
         if isinstance(shard, QuantLinear):
             scale = self.shared_scales(shard, x)
-            rows = -1 if scale is None and shard._shares_one_input_scale() else 1
-            a, a_scale = shard._quantize_input(x, (rows, shard.input_block_size[1]), scale)
+            blocks = shard._input_blocks if scale is None else (1, shard.input_block_size[1])
+            a, a_scale = shard._quantize_input(x, blocks, scale)
             total = shard._multiply(a, a_scale, torch.float32)
         else:
             total = shard(x).detach().float()

@@ -13,6 +13,7 @@ QUANT_GEMM = torch.ops.ck.quant_gemm.default
 QUANT_GEMM_OUT = torch.ops.ck.quant_gemm_out.default
 GROUPED_QUANT_GEMM = torch.ops.ck.grouped_quant_gemm.default
 QUANT_GEMM_LIST = torch.ops.ck.quant_gemm_list.default
+QUANT_LINEAR = torch.ops.ck._quant_linear.default
 QUANTIZE = torch.ops.ck.quantize.default
 
 
@@ -116,6 +117,14 @@ def _fake_quant_gemm_list(
     return results
 
 
+@torch.library.register_fake("ck::_quant_linear")
+def _fake_quant_linear(x: Tensor, b: Tensor, *arguments: Any) -> Tensor:
+    b_scale, bias, b_zero, outer_scale, input_scale, n = arguments[:6]
+    scales = {"weight_scale": b_scale, "outer_scale": outer_scale, "input_scale": input_scale}
+    _require_device_of("x", x, weight=b, bias=bias, weight_zero=b_zero, **scales)
+    return x.new_empty((*x.shape[:-1], n))
+
+
 def _scale_grid(shape: Sequence[int], block_size: Sequence[int]) -> list[int]:
     rows, columns = block_size
     grid = [1] * len(shape) if rows == -1 else list(shape)
@@ -163,4 +172,5 @@ def _run_and_bump_version(keyset: Any, out: Tensor, *arguments: Any, **options: 
 _registry = torch.library.Library("ck", "IMPL")
 for _name in ("quant_gemm", "quant_gemm_out", "grouped_quant_gemm", "quant_gemm_list", "quantize"):
     _registry.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+_registry.impl("_quant_linear", torch.library.fallthrough_kernel, "Autograd")
 _registry.impl("quant_gemm_out", _run_and_bump_version, "ADInplaceOrView", with_keyset=True)
