@@ -32,7 +32,7 @@ GroupedProblem experts(int count, const GemmProblem& first) {
   return {.first = first, .experts = count, .strides = {.b = kChunkBytes}};
 }
 
-int tile_tokens(TileKernel kernel) { return shape_of(kMi355.architecture, kernel).tokens; }
+int tile_tokens(TileKernel kernel) { return shape_of(kMi355.architecture, kernel).m; }
 
 // Each problem's plan, which must be there once.
 std::map<size_t, TilePlan> plans_of(const ListPlan& launches) {

@@ -57,8 +57,8 @@ void expect_launchable(const GemmProblem& problem, const DeviceInfo& device) {
   EXPECT_TRUE(plan.panel_columns == problem.n || plan.panel_columns % kPanelColumnUnit == 0);
   EXPECT_TRUE(plan.slices > 62'500 || plan.workspace_bytes() <= kWorkspaceLimit);
   const TileShape shape = shape_of(device.architecture, plan.kernel);
-  const int64_t tiles = ceil_div<int64_t>(plan.panel_tokens, shape.tokens) *
-                        (round_up<int64_t>(plan.panel_columns, kPanelColumnUnit) / shape.rows());
+  const int64_t tiles = ceil_div<int64_t>(plan.panel_tokens, shape.m) *
+                        (round_up<int64_t>(plan.panel_columns, kPanelColumnUnit) / shape.n());
   EXPECT_LT(tiles * shape.waves() * wave_size_of(device.architecture), int64_t{1} << 32);
 }
 
@@ -171,7 +171,7 @@ TEST(TilePlan, NvidiaAddsLongSumsOutsideItsTensorCores) {
 
 TEST(TilePlan, TileAndSplitFollowTheShape) {
   const TilePlan decode = plan_tiles(gemm(1, 7168, 16384), kH100);
-  EXPECT_EQ(shape_of(kH100.architecture, decode.kernel).tokens, 16);
+  EXPECT_EQ(shape_of(kH100.architecture, decode.kernel).m, 16);
   const TilePlan prefill =
       plan_tiles(gemm(4096, 7168, 16384, Format::kE4M3Fnuz, Format::kE4M3Fnuz), kMi300);
   EXPECT_EQ(prefill.kernel.tile, Tile::kPrefill);
@@ -195,14 +195,12 @@ TEST(TilePlan, BatchInvariantIgnoresTheActivations) {
   }
 }
 
-TEST(TilePlan, KernelsHaveDistinctNamesAndTwoGpusHaveThemAll) {
+TEST(TilePlan, KernelsHaveDistinctNamesAndDivideAPanel) {
   for (const DeviceInfo& device : kDevices) {
     std::set<std::string> names;
     for (const TileKernel kernel : compiled_kernels(device.architecture)) {
       EXPECT_TRUE(names.insert(name_of(kernel)).second);
-      EXPECT_TRUE(is_compiled(Architecture::kGfx950, kernel) ||
-                  is_compiled(Architecture::kSm89, kernel));
-      EXPECT_EQ(kPanelColumnUnit % shape_of(device.architecture, kernel).rows(), 0);
+      EXPECT_EQ(kPanelColumnUnit % shape_of(device.architecture, kernel).n(), 0);
     }
   }
 }

@@ -18,10 +18,10 @@ int main() {
     for (const TileKernel kernel : compiled_kernels(architecture)) {
       const RecipeTraits traits = traits_of(kernel.recipe);
       const TileShape shape = shape_of(architecture, kernel);
-      const int bits = shape.tokens * traits.activation_bits + shape.rows() * traits.weight_bits;
+      const int bits = shape.m * traits.activation_bits + shape.n() * traits.weight_bits;
       std::cout << family << ',' << name_of(kernel) << ',' << static_cast<int>(kernel.recipe) << ','
                 << static_cast<int>(kernel.tile) << ',' << kMaths[static_cast<int>(traits.math)]
-                << ',' << shape.stage_depth() * bits / 8 << '\n';
+                << ',' << shape.k() * bits / 8 << '\n';
     }
   }
 }

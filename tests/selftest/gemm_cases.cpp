@@ -91,9 +91,9 @@ class CaseList {
 
   void add_shapes() {
     const TileShape shape = shape_of(device_.architecture, *kernel_);
-    const int tokens = shape.tokens;
-    const int rows = shape.rows();
-    const int stage = shape.stage_depth();
+    const int tokens = shape.m;
+    const int rows = shape.n();
+    const int stage = shape.k();
     const int b_offset = kernel_->recipe == Recipe::kGeneral ? 2 : 0;
     add({.m = tokens, .n = rows, .k = 2 * greater(stage, 128), .b = kPreshuffled});
     add({.m = tokens + 3,
@@ -145,14 +145,13 @@ class CaseList {
     };
     add({.m = 16, .n = 16, .k = 128, .data = Data::kNonFiniteCodes},
         e5m2_or(a_formats_, next_a_format()), e5m2_or(b_formats_, next_b_format()));
-    add(batch_invariant(
-        {.m = shape_of(device_.architecture, *kernel_).tokens + 3, .n = 16, .k = 256}));
+    add(batch_invariant({.m = shape_of(device_.architecture, *kernel_).m + 3, .n = 16, .k = 256}));
   }
 
   // The order of tiles, the panels and the reduction do not depend on the recipe.
   void add_schedules() {
     const TileShape shape = shape_of(device_.architecture, *kernel_);
-    if (shape.tokens == 16) add({.m = 10 * 16 + 1, .n = 2 * shape.rows() + 8, .k = 32});
+    if (shape.m == 16) add({.m = 10 * 16 + 1, .n = 2 * shape.n() + 8, .k = 32});
     add({.m = 7, .n = 300, .k = 144, .b = permuted(1, 2), .split_k = 2, .small_panels = true});
     add({.m = 7, .n = 264, .k = 48, .b = permuted(4, 0), .small_panels = true});
     add({.m = 3, .n = 18, .k = 11 * 128, .split_k = 11});
@@ -187,7 +186,7 @@ class CaseList {
 
   // Few blocks, so that each takes one task after another.
   void add_groups() {
-    const int tokens = shape_of(device_.architecture, *kernel_).tokens;
+    const int tokens = shape_of(device_.architecture, *kernel_).m;
     add_grouped({.gemm = draw({.m = tokens + 7, .n = 24, .k = 128 + least_k_}),
                  .offsets = {0, 3, 3, tokens + 5},
                  .blocks = 2});
@@ -205,7 +204,7 @@ class CaseList {
   // Finding a tile's expert does not depend on the recipe.
   void add_routings() {
     const TileShape shape = shape_of(device_.architecture, *kernel_);
-    const int tokens = shape.tokens;
+    const int tokens = shape.m;
     constexpr int kLeast = std::numeric_limits<int32_t>::min();
     constexpr int kMost = std::numeric_limits<int32_t>::max();
     for (const int split_k : {1, 2}) {
@@ -217,7 +216,7 @@ class CaseList {
       if (tokens == 64) add_grouped({.gemm = draw(panels), .offsets = {2, 9}});
     }
     if (tokens != 16) return;
-    add_grouped({.gemm = draw({.m = 10 * tokens, .n = shape.rows() + 8, .k = 16, .out_padding = 5}),
+    add_grouped({.gemm = draw({.m = 10 * tokens, .n = shape.n() + 8, .k = 16, .out_padding = 5}),
                  .offsets = {1, 9 * tokens + 2, 10 * tokens},
                  .blocks = 8});
     // Experts on both sides of where lanes and rounds of the search meet. The others' offsets fall.

@@ -5,11 +5,8 @@
 
 #include "gpu/mhc/plan.h"
 #include "gpu/platform/convert.h"
+#include "gpu/platform/memory.h"
 #include "gpu/platform/words.h"
-
-#ifndef __HIP__
-#include "gpu/platform/nvidia/prefetch.h"
-#endif
 
 namespace torch_ck::gpu {
 
@@ -28,13 +25,8 @@ struct FoldedBlock {
 };
 
 // Both put the time before wait_for_prior_kernel() to use, which AMD GPUs do not have.
-#ifdef __HIP__
-CK_DEVICE void prefetch(const uint8_t* /*chunks*/, int /*bytes*/) {}
-CK_DEVICE const uint8_t* worked_out(const uint8_t* address) { return address; }
-#else
 CK_DEVICE void prefetch(const uint8_t* chunks, int bytes) { prefetch_l2(chunks, bytes); }
 CK_DEVICE const uint8_t* worked_out(const uint8_t* address) { return pinned(address); }
-#endif
 
 // Element `index` of packed pairs.
 template <Math kMath, int kCount>

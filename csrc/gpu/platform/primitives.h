@@ -30,6 +30,13 @@
 
 namespace torch_ck::gpu {
 
+// A source is compiled once for the host, and once for each GPU.
+#if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
+inline constexpr bool kCompilingForDevice = true;
+#else
+inline constexpr bool kCompilingForDevice = false;
+#endif
+
 CK_DEVICE int lane_id() { return thread_id() & (kWaveSize - 1); }
 
 CK_DEVICE int wave_id() { return wave_uniform(thread_id() / kWaveSize); }

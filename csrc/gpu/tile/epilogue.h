@@ -2,6 +2,7 @@
 // stores straight from registers.
 #pragma once
 
+#include "core/epilogue.h"
 #include "gpu/platform/convert.h"
 #include "gpu/tile/work.h"
 
@@ -16,12 +17,12 @@ struct alignas(16) KeptWork {
 //
 // With kKeepsWork it also carries the Work through the main loop, which spares the registers that
 // NVIDIA and CDNA lack. RDNA has scalar registers for it, and lacks vector ones in the epilogue.
-template <int kTokens, int kRows, bool kKeepsWork = is_nvidia(kArchitecture) || kWaveSize == 64>
-struct alignas(16) FinalFactors {
+template <int kTileM, int kTileN, bool kKeepsWork = is_nvidia(kArchitecture) || kWaveSize == 64>
+struct alignas(16) EpilogueTerms {
   // Each part is a whole number of waves long, so that a wave decodes one format at a time.
-  static constexpr int kRowScales = round_up(kTokens, kWaveSize);
-  static constexpr int kBiases = kRowScales + round_up(kRows, kWaveSize);
-  static constexpr int kCount = kBiases + round_up(kRows, kWaveSize);
+  static constexpr int kColumnScales = round_up(kTileM, kWaveSize);
+  static constexpr int kBiases = kColumnScales + round_up(kTileN, kWaveSize);
+  static constexpr int kCount = kBiases + round_up(kTileN, kWaveSize);
 
   float values[kCount];              // the tokens' scales come first
   Words<sizeof(KeptWork) / 4> kept;  // shared memory takes no type with a constructor
@@ -34,11 +35,11 @@ struct alignas(16) FinalFactors {
     }
 #pragma unroll 1
     for (int first = wave_id() * kWaveSize; first < kCount; first += threads) {
-      const bool is_token = first < kRowScales;
+      const bool is_token = first < kColumnScales;
       const bool is_bias = first >= kBiases;
       // Choosing among whole structs would move them to scratch memory.
-      const auto pick = [=](auto token, auto row, auto bias) {
-        return is_token ? token : is_bias ? bias : row;
+      const auto pick = [=](auto token, auto column, auto bias) {
+        return is_token ? token : is_bias ? bias : column;
       };
       const BlockValues& a = problem.a_scale;
       const BlockValues& b = problem.b_scale;
@@ -52,10 +53,10 @@ struct alignas(16) FinalFactors {
         source.data = nullptr;
       }
       const int i = first + lane_id();
-      const uint32_t row =
+      const uint32_t index =
           is_token ? clamped_token(work, i)
-                   : clamped_column(problem.b, work, i - (is_bias ? kBiases : kRowScales));
-      values[i] = source.at(static_cast<int>(row), 0, is_bias ? 0.0F : 1.0F);
+                   : clamped_column(problem.b, work, i - (is_bias ? kBiases : kColumnScales));
+      values[i] = source.at(static_cast<int>(index), 0, is_bias ? kNoBias : kNoScale);
     }
   }
 };
@@ -94,54 +95,55 @@ CK_DEVICE void shift_down(T (&array)[kCount]) {
 }
 
 // A lane's results for one token.
-template <int kRowTiles>
+template <int kFragmentsN>
 struct TokenSums {
-  float value[kRowTiles * Lanes::kRun];
+  float value[kFragmentsN * Lanes::kRun];
 };
 
 // A lane's results for all of its tokens.
-template <int kTokens, int kRowTiles>
+template <int kTileM, int kFragmentsN>
 struct WaveSums {
-  static constexpr int kLaneTokens = kTokens / Lanes::kTokens * Lanes::kResultTokens;
-  static constexpr int kLaneRows = kRowTiles * Lanes::kRun;
+  static constexpr int kLaneTokens = kTileM / Lanes::kTokens * Lanes::kResultTokens;
+  static constexpr int kLaneColumns = kFragmentsN * Lanes::kRun;
 
-  TokenSums<kRowTiles> tokens[kLaneTokens];
+  TokenSums<kFragmentsN> tokens[kLaneTokens];
 
-  CK_DEVICE float& at(int token_tile, int row_tile, int result) {
-    return tokens[token_tile * Lanes::kResultTokens + result % Lanes::kResultTokens]
-        .value[row_tile * Lanes::kRun + result / Lanes::kResultTokens];
+  CK_DEVICE float& at(int fm, int fn, int result) {
+    return tokens[fm * Lanes::kResultTokens + result % Lanes::kResultTokens]
+        .value[fn * Lanes::kRun + result / Lanes::kResultTokens];
   }
 
-  // Fused by name, so that every row of a tile is rounded alike whatever the compiler prefers.
-  CK_DEVICE void add(int token_tile, int row_tile, int result, float partial, float scale) {
-    float& sum = at(token_tile, row_tile, result);
+  // Fused by name, so that every token of a tile is rounded alike whatever the compiler prefers.
+  CK_DEVICE void add(int fm, int fn, int result, float partial, float scale) {
+    float& sum = at(fm, fn, result);
     sum = __builtin_fmaf(partial, scale, sum);
   }
 
-  // `first_row` is the wave's, within the block.
-  template <int kRows, bool kKeepsWork>
-  CK_DEVICE void store(const FinalFactors<kTokens, kRows, kKeepsWork>& factors,
-                       RowPermutation permutation, Work work, int first_row) {
+  // `first_column` is the wave's, within the block.
+  template <int kTileN, bool kKeepsWork>
+  CK_DEVICE void store(const EpilogueTerms<kTileM, kTileN, kKeepsWork>& terms,
+                       RowPermutation permutation, Work work, int first_column) {
     if constexpr (kKeepsWork) {
-      const auto kept = bit_cast<KeptWork>(factors.kept);
+      const auto kept = bit_cast<KeptWork>(terms.kept);
       work = kept.work;
       work.out.data = in_global_memory(work.out.data);
       permutation = kept.permutation;
     }
-    first_row += Lanes::result_row();
-    apply(factors, first_row);
+    first_column += Lanes::result_row();
+    apply(terms, first_column);
     const TileOrder order{permutation};
-    const uint32_t row = work.first_row + first_row;
+    const uint32_t position = work.first_column + first_column;
     const int bytes = size_of(work.out.format);
-    const bool vectors_fit = order.column(row + row_of(kLaneRows - 1)) < work.column_end &&
-                             is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
-    if (vectors_fit && permutation.log2_repeats < kRowTiles) {
+    const bool vectors_fit =
+        order.column(position + column_of(kLaneColumns - 1)) < work.column_end &&
+        is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
+    if (vectors_fit && permutation.log2_repeats < kFragmentsN) {
       // One choice for all stores. A decode tile would spend longer on branches than on storing.
       const auto store_as = [&](Format format) {
-        if (kRowTiles == 2 && !permutation.is_identity()) {
-          store_wide(work, format, order.column(row), true);
+        if (kFragmentsN == 2 && !permutation.is_identity()) {
+          store_wide(work, format, order.column(position), true);
         } else {
-          store_wide(work, format, order.column(row), false);
+          store_wide(work, format, order.column(position), false);
         }
       };
       if (work.out.format == Format::kFloat32) {
@@ -152,7 +154,7 @@ struct WaveSums {
         store_as(Format::kFloat16);
       }
     } else {
-      store_each(work, order, row);
+      store_each(work, order, position);
     }
   }
 
@@ -162,30 +164,30 @@ struct WaveSums {
            index % Lanes::kResultTokens;
   }
 
-  static CK_DEVICE int row_of(int index) {
+  static CK_DEVICE int column_of(int index) {
     return index / Lanes::kRun * kTileRows + index % Lanes::kRun;
   }
 
-  template <typename Factors>
-  CK_DEVICE void apply(const Factors& factors, int first_row) {
+  template <typename Terms>
+  CK_DEVICE void apply(const Terms& terms, int first_column) {
 #pragma unroll
     for (int t = 0; t < kLaneTokens; ++t) {
-      const float token_scale = factors.values[token_of(t)];
+      const float token_scale = terms.values[token_of(t)];
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        const int row = first_row + row_of(r);
-        const float scale = token_scale * factors.values[Factors::kRowScales + row];
+      for (int r = 0; r < kLaneColumns; ++r) {
+        const float* column = terms.values + first_column + column_of(r);
         tokens[t].value[r] =
-            __builtin_fmaf(tokens[t].value[r], scale, factors.values[Factors::kBiases + row]);
+            finish(tokens[t].value[r], {column[Terms::kColumnScales], column[Terms::kBiases]},
+                   token_scale);
       }
     }
   }
 
-  // Each row tile gives a lane one run of columns. With two repeats of permuteN, two tiles
+  // Each fragment gives a lane one run of columns. With two repeats of permuteN, two fragments
   // interleave into one run of twice the length.
   CK_DEVICE void store_wide(const Work& work, Format format, uint32_t column,
                             bool interleaved) const {
-    static_assert(kRowTiles <= 2);
+    static_assert(kFragmentsN <= 2);
     const Output& out = work.out;
     const int bytes = size_of(format);
     const uint32_t first_token = work.first_token + token_of(0);
@@ -197,33 +199,33 @@ struct WaveSums {
       if (first_token + step >= work.token_end) break;
       uint8_t* const address = first + step * out.row_stride * bytes;
       const auto& values = tokens[t].value;
-      if (kRowTiles == 2 && interleaved) {
-        float run[kLaneRows];
+      if (kFragmentsN == 2 && interleaved) {
+        float run[kLaneColumns];
 #pragma unroll
-        for (int i = 0; i < kLaneRows; ++i)
-          run[i] = values[i % kRowTiles * Lanes::kRun + i / kRowTiles];
+        for (int i = 0; i < kLaneColumns; ++i)
+          run[i] = values[i % kFragmentsN * Lanes::kRun + i / kFragmentsN];
         store_vectors(address, format, run);
         continue;
       }
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) {
+      for (int fn = 0; fn < kFragmentsN; ++fn) {
         float run[Lanes::kRun];
 #pragma unroll
-        for (int i = 0; i < Lanes::kRun; ++i) run[i] = values[tile * Lanes::kRun + i];
-        store_vectors(address + tile * kTileRows * bytes, format, run);
+        for (int i = 0; i < Lanes::kRun; ++i) run[i] = values[fn * Lanes::kRun + i];
+        store_vectors(address + fn * kTileRows * bytes, format, run);
       }
     }
   }
 
   // For ragged edges, unaligned outputs and the other permutations.
-  CK_DEVICE void store_each(const Work& work, TileOrder order, uint32_t row) {
+  CK_DEVICE void store_each(const Work& work, TileOrder order, uint32_t position) {
 #pragma unroll 1
     for (int t = 0; t < kLaneTokens && work.first_token + token_of(t) < work.token_end; ++t) {
       const int64_t origin =
           work.out_origin + (work.first_token + token_of(t)) * work.out.row_stride;
 #pragma unroll 1
-      for (int r = 0; r < kLaneRows; ++r) {
-        const uint32_t column = order.column(row + row_of(r));
+      for (int r = 0; r < kLaneColumns; ++r) {
+        const uint32_t column = order.column(position + column_of(r));
         if (column < work.column_end) work.out.store(0, origin + column, tokens[0].value[0]);
         shift_down(tokens[0].value);
       }

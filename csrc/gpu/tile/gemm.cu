@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "gpu/platform/runtime.h"
+#include "gpu/tile/double_buffered/loop.h"
 #include "gpu/tile/general.h"
 #include "gpu/tile/launches.h"
-#include "gpu/tile/pipeline.h"
 #include "gpu/tile/reduce.h"
 #include "gpu/tile/tile.h"
 
@@ -15,6 +15,7 @@ namespace torch_ck::gpu::tile {
 namespace {
 
 constexpr int kMostSlicesInALaunch = 65535;
+constexpr bool kIsNvidia = is_nvidia(kArchitecture);
 
 template <Recipe kRecipe, Tile kTile>
 struct OnThisGpu {
@@ -27,17 +28,17 @@ struct OnThisGpu {
 template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
   const Job job = Scheduler<kShape>::job_of(schedule, task);
-  const Work work =
-      work_of(job.problem, job.panel, task.tile, task.slice, kShape.tokens, kShape.rows());
+  const Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
   if constexpr (kRecipe == Recipe::kGeneral) {
     GeneralKernel<kShape>::run(job.problem, work);
   } else {
-    Pipeline<Config<kRecipe, kShape>>(job.problem, work).run();
+    DoubleBufferedLoop<Config<kRecipe, kShape>>(job.problem, work).run();
   }
 }
 
-// A dense block jumps into the middle of the loop. Compilers hoist nothing out of a loop with two
-// entries; out of a plain one they hoist enough to cost the main loop 20 registers.
+// A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up
+// out of a plain loop over tasks, which costs the main loop 20 registers. They hoist nothing out of
+// a loop with two entries, hence the jump into its middle.
 template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_tasks(const Schedule& schedule) {
   Task task = Scheduler<kShape>::dense_task(arguments_in_place(schedule).job.panel);
@@ -58,10 +59,10 @@ run:
 template <Recipe kRecipe, Tile kTile>
 CK_KERNEL((OnThisGpu<kRecipe, kTile>::kThreads), (OnThisGpu<kRecipe, kTile>::kResident))
 void gemm_kernel([[maybe_unused]] const Schedule schedule) {
-#if defined(__HIP_DEVICE_COMPILE__) || defined(__CUDA_ARCH__)
   using Kernel = OnThisGpu<kRecipe, kTile>;
-  if constexpr (Kernel::kCompiled) run_tasks<kRecipe, Kernel::kShape>(schedule);
-#endif
+  if constexpr (kCompilingForDevice && Kernel::kCompiled) {
+    run_tasks<kRecipe, Kernel::kShape>(schedule);
+  }
 }
 
 CK_KERNEL(kReduceThreads, 1)
@@ -78,9 +79,7 @@ template <size_t kIndex>
 GemmKernel kernel_at() {
   constexpr auto kRecipe = static_cast<Recipe>(kIndex / kTileCount);
   constexpr auto kTile = static_cast<Tile>(kIndex % kTileCount);
-  // Between them, these two have every kernel that any GPU has.
-  if constexpr (is_compiled(Architecture::kGfx950, {kRecipe, kTile}) ||
-                is_compiled(Architecture::kSm89, {kRecipe, kTile})) {
+  if constexpr (is_compiled(kIsNvidia ? kNvidia : ~kNvidia, {kRecipe, kTile})) {
     return gemm_kernel<kRecipe, kTile>;
   }
   return nullptr;
@@ -97,11 +96,11 @@ GemmKernel find_kernel(TileKernel kernel, std::index_sequence<kIndices...> /*ind
 
 void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& schedule, Grid grid,
                  void* stream) {
-  const int threads = shape_of(architecture, kernel).waves() * wave_size_of(architecture);
+  const TileShape shape = shape_of(architecture, kernel);
   launch(find_kernel(kernel, std::make_index_sequence<size_t{kRecipeCount} * kTileCount>()),
          {.grid = grid,
-          .threads = threads,
-          .shared_bytes = idle_shared_bytes(architecture, kernel),
+          .threads = shape.waves() * wave_size_of(architecture),
+          .shared_bytes = shape.shared_bytes,
           .stream = stream,
           .dependent = true},
          schedule);
@@ -111,7 +110,7 @@ void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo
               void* workspace, void* stream) {
   for_each_panel(plan, problem, device.architecture, workspace, [&](Panel panel) {
     for (; panel.first_slice < panel.slices; panel.first_slice += kMostSlicesInALaunch) {
-      const Grid grid{.x = static_cast<int>(panel.token_tiles * panel.row_tiles),
+      const Grid grid{.x = static_cast<int>(panel.tiles_m * panel.tiles_n),
                       .y = lesser(panel.slices - panel.first_slice, kMostSlicesInALaunch)};
       launch_gemm(plan.kernel, device.architecture, {.job = {problem, panel}}, grid, stream);
     }

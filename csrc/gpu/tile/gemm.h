@@ -1,4 +1,4 @@
-// Runs a given plan. The self-test reaches every kernel through this.
+// Fragments a given plan. The self-test reaches every kernel through this.
 #pragma once
 
 #include <span>

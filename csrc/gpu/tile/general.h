@@ -1,4 +1,4 @@
-// The kernel for every problem that the pipeline does not take: any pairing of formats, scale
+// The kernel for every problem that the main loops do not take: any pairing of formats, scale
 // groups of 16, ragged K and unaligned weights.
 //
 // Both operands are widened to bfloat16 on their way to shared memory. That is exact for every
@@ -6,16 +6,17 @@
 #pragma once
 
 #include "gpu/tile/epilogue.h"
+#include "gpu/tile/kernels.h"
 
 namespace torch_ck::gpu::tile {
 
 template <TileShape kShape>
 class GeneralKernel {
   static constexpr Math kMath = Math::kBFloat16;
-  static constexpr int kSide = kShape.tokens;
+  static constexpr int kSide = kShape.m;
   static constexpr int kDepth = kShape.depth;
   static constexpr int kThreads = kShape.waves() * kWaveSize;
-  static_assert(kShape.rows() == kSide && kShape.row_tiles == 1 && kShape.waves_k == 1);
+  static_assert(kShape.n() == kSide && kShape.fragments_n == 1 && kShape.waves_k == 1);
 
   // A thread moves one step of a row at a time: the smallest scale group.
   static constexpr int kStep = 16;
@@ -24,13 +25,13 @@ class GeneralKernel {
   using Step = Words<kStep / 2>;
 
   // gfx950 and gfx1250 multiply 32 deep, and get zeros for the second half.
-  static constexpr int kRunWords = kStep / 2 / Lanes::kGroups;
-  using Run = Words<Atom<kMath>::kWords>;
+  static constexpr int kFragmentWords = kStep / 2 / Lanes::kGroups;
+  using Fragment = Words<Atom<kMath>::kWords>;
 
   struct Side {
     // The padding spreads the rows over the banks.
     struct Row {
-      Words<kRunWords> runs[kSteps][Lanes::kGroups];
+      Words<kFragmentWords> fragments[kSteps][Lanes::kGroups];
       Chunk padding;
     };
 
@@ -38,16 +39,16 @@ class GeneralKernel {
     float scales[kSteps][kSide];
     WideningTable<kMath> table;
 
-    [[nodiscard]] CK_DEVICE Run read(int plane, int row, int step) const {
-      Run run{};
-      run.set_part(0, planes[plane][row].runs[step][Lanes::group()]);
-      return run;
+    [[nodiscard]] CK_DEVICE Fragment read(int plane, int row, int step) const {
+      Fragment fragment{};
+      fragment.set_part(0, planes[plane][row].fragments[step][Lanes::group()]);
+      return fragment;
     }
   };
 
   struct Shared {
     Side sides[2];
-    FinalFactors<kSide, kSide, true> factors;
+    EpilogueTerms<kSide, kSide, true> terms;
   };
 
   // The codes of one step of a row. Missing elements read as zero bytes.
@@ -131,9 +132,9 @@ class GeneralKernel {
           widen(operand.format, codes, elements, static_cast<float>(zero), side.table, rest);
 #pragma unroll
       for (int group = 0; group < Lanes::kGroups; ++group) {
-        side.planes[0][row].runs[step][group] = pairs.template part<kRunWords>(group);
+        side.planes[0][row].fragments[step][group] = pairs.template part<kFragmentWords>(group);
         if (operand.format == Format::kFloat16) {
-          side.planes[1][row].runs[step][group] = rest.template part<kRunWords>(group);
+          side.planes[1][row].fragments[step][group] = rest.template part<kFragmentWords>(group);
         }
       }
     }
@@ -141,36 +142,36 @@ class GeneralKernel {
 
   static CK_DEVICE void multiply(const Side& a, int a_plane, const Side& b, int b_plane, int step,
                                  WaveSums<kSide, 1>& sums) {
-    const int first_row = wave_id() * kTileRows;
-    Run weights[1][Lanes::kOperandRows];
+    const int first_column = wave_id() * kTileRows;
+    Fragment weights[1][Lanes::kOperandRows];
 #pragma unroll
     for (int i = 0; i < Lanes::kOperandRows; ++i) {
-      weights[0][i] = b.read(b_plane, first_row + Lanes::operand_row() + i, step);
+      weights[0][i] = b.read(b_plane, first_column + Lanes::operand_row() + i, step);
     }
-    const float* row_scales = b.scales[step] + first_row + Lanes::result_row();
+    const float* column_scales = b.scales[step] + first_column + Lanes::result_row();
 #pragma unroll
-    for (int tile = 0; tile < kSide / Lanes::kTokens; ++tile) {
-      const int first_token = tile * Lanes::kTokens;
+    for (int fm = 0; fm < kSide / Lanes::kTokens; ++fm) {
+      const int first_token = fm * Lanes::kTokens;
       const float* token_scales = a.scales[step] + first_token + Lanes::result_token();
       float partial[1][kResults];
       multiply_runs<kMath>(weights, a.read(a_plane, first_token + Lanes::operand_token(), step),
                            partial);
 #pragma unroll
       for (int i = 0; i < kResults; ++i) {
-        sums.add(tile, 0, i, partial[0][i],
-                 row_scales[i / Lanes::kResultTokens] * token_scales[i % Lanes::kResultTokens]);
+        sums.add(fm, 0, i, partial[0][i],
+                 column_scales[i / Lanes::kResultTokens] * token_scales[i % Lanes::kResultTokens]);
       }
     }
   }
 
  public:
   static CK_DEVICE void run(const GemmProblem& problem, const Work& work) {
-    auto& [sides, factors] = shared<Shared>();
+    auto& [sides, terms] = shared<Shared>();
     release_next_kernel();
     if (bits_of(problem.a.format) <= 8) sides[0].table.fill(problem.a.format, kThreads);
     if (bits_of(problem.b.format) <= 8) sides[1].table.fill(problem.b.format, kThreads);
     wait_for_prior_kernel();
-    factors.fill(problem, work, kThreads);
+    terms.fill(problem, work, kThreads);
     block_barrier();
 
     const int a_planes = problem.a.format == Format::kFloat16 ? 2 : 1;
@@ -190,7 +191,7 @@ class GeneralKernel {
       }
       block_barrier();
     }
-    sums.store(factors, problem.b.permutation, work, wave_id() * kTileRows);
+    sums.store(terms, problem.b.permutation, work, wave_id() * kTileRows);
   }
 };
 

@@ -27,12 +27,12 @@ CK_DEVICE int expert_of(const Experts& experts, int token) {
 // A block stays within one token, so that it has one bias.
 CK_KERNEL(kReduceThreads, 1)
 void reduce_experts_kernel(Panel panel, const Experts experts, BlockValues bias, const Output out,
-                           const uint32_t blocks_to_a_row) {
+                           const uint32_t blocks_per_token) {
   release_next_kernel();
   const uint32_t block = block_id_x();
   const ReducePlace place{
-      .token = block / blocks_to_a_row,
-      .column = (block % blocks_to_a_row * kReduceThreads + thread_id()) * kReduceColumns};
+      .token = block / blocks_per_token,
+      .column = (block % blocks_per_token * kReduceThreads + thread_id()) * kReduceColumns};
   wait_for_prior_kernel();
   const int expert = expert_of(experts, static_cast<int>(panel.first_token + place.token));
   if (expert == experts.count) {
@@ -89,7 +89,7 @@ void run_launch(const ListLaunch& plan, std::span<const GemmProblem> problems,
   for (const auto& [index, tiles] : plan.members) {
     for_each_panel(tiles, problems[index], architecture, workspace, [&, i = index](Panel panel) {
       packet.entries[packet.count++] = {{problems[i], panel}, list.tasks, reductions};
-      list.tasks += panel.token_tiles * panel.row_tiles * panel.slices;
+      list.tasks += panel.tiles_m * panel.tiles_n * panel.slices;
       if (panel.slices > 1) reductions += reduce_blocks(panel);
     });
     workspace += tiles.workspace_bytes();
@@ -120,10 +120,11 @@ void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const Devi
         .job = {first, panel}, .blocks = static_cast<uint32_t>(plan.blocks), .experts = experts};
     launch_gemm(plan.tiles.kernel, device.architecture, schedule, {.x = plan.blocks}, stream);
     if (panel.slices == 1) return;
-    const auto blocks_to_a_row = ceil_div<uint32_t>(reduce_threads_to_a_row(panel), kReduceThreads);
+    const auto blocks_per_token =
+        ceil_div<uint32_t>(reduce_threads_per_token(panel), kReduceThreads);
     launch(reduce_experts_kernel,
-           reduce_launch((panel.token_end - panel.first_token) * blocks_to_a_row, stream), panel,
-           experts, first.bias, first.out, blocks_to_a_row);
+           reduce_launch((panel.token_end - panel.first_token) * blocks_per_token, stream), panel,
+           experts, first.bias, first.out, blocks_per_token);
   });
 }
 

@@ -21,8 +21,8 @@ int most_rounds(Architecture architecture) { return is_nvidia(architecture) ? 2 
 constexpr int64_t kMostTasks = int64_t{1} << 30;
 
 // At least as many as there are: permuteN may spread the last columns over further tiles.
-int64_t row_tiles(int columns, const TileShape& shape) {
-  return round_up<int64_t>(columns, kPanelColumnUnit) / shape.rows();
+int64_t tiles_n(int columns, const TileShape& shape) {
+  return round_up<int64_t>(columns, kPanelColumnUnit) / shape.n();
 }
 
 // ---- Experts
@@ -54,8 +54,8 @@ GroupedPlan grouped_like(const TilePlan& dense, const GroupedProblem& problem,
   const TileShape shape = shape_of(device.architecture, tiles.kernel);
   // Each active expert may end in a tile of one token.
   const int64_t active = std::min(most_active_experts(problem), tiles.panel_tokens);
-  const int64_t token_tiles = active + (tiles.panel_tokens - active) / shape.tokens;
-  const int64_t tasks = token_tiles * ceil_div(tiles.panel_columns, shape.rows()) * tiles.slices;
+  const int64_t tiles_m = active + (tiles.panel_tokens - active) / shape.m;
+  const int64_t tasks = tiles_m * ceil_div(tiles.panel_columns, shape.n()) * tiles.slices;
   const int64_t most =
       most_rounds(device.architecture) * shape.resident * std::max(1, device.processors);
   return {.tiles = tiles, .blocks = static_cast<int>(std::min(tasks, most))};
@@ -122,7 +122,7 @@ TileKernel common_kernel(std::span<const GemmProblem> problems, Indices group,
 }
 
 int64_t tiles_of(const GemmProblem& problem, const TileShape& shape) {
-  return ceil_div(problem.m, shape.tokens) * row_tiles(problem.n, shape);
+  return ceil_div(problem.m, shape.m) * tiles_n(problem.n, shape);
 }
 
 // A problem is split no more than it would be alone, and only where its tiles are longer than a
@@ -132,8 +132,8 @@ void add_members(std::span<const GemmProblem> problems, const Indices& group,
   const TileShape shape = shape_of(device.architecture, kernel);
   double total = 0;
   for (const size_t i : group) {
-    total += static_cast<double>(ceil_div(problems[i].m, shape.tokens)) *
-             ceil_div(problems[i].n, shape.rows()) * max_split_k(problems[i].k);
+    total += static_cast<double>(ceil_div(problems[i].m, shape.m)) *
+             ceil_div(problems[i].n, shape.n()) * max_split_k(problems[i].k);
   }
   const double share = total / shape.resident / std::max(1, device.processors);
   for (const size_t i : group) {

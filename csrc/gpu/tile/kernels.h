@@ -1,21 +1,45 @@
-// The tile engine's kernels: what each multiplies, in what tiles, and on which GPUs. The planner
-// and the kernels read the same tables.
+// The tile engine's kernels, as two tables that the planner and the kernels both read. A kernel is
+// a recipe, which says what is multiplied and how it is scaled, and a tile.
+//
+// Throughout the engine M counts tokens, the rows of the activations, and N the output's columns,
+// each of which is one row of the weights.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 
-#include "core/base.h"
-#include "core/format.h"
 #include "core/layout.h"
 #include "gpu/platform/device.h"
 
 namespace torch_ck::gpu::tile {
 
-// How scales that vary along K are applied. The others wait for the epilogue.
+// A set of enumerators, with one bit for each.
+using Set = uint32_t;
+
+constexpr Set set_of(auto... members) { return ((Set{1} << static_cast<int>(members)) | ...); }
+
+inline constexpr Set kSm80 = set_of(Architecture::kSm80);
+inline constexpr Set kSm89 = set_of(Architecture::kSm89);
+inline constexpr Set kSm90 = set_of(Architecture::kSm90);
+inline constexpr Set kGfx90a = set_of(Architecture::kGfx90a);
+inline constexpr Set kGfx942 = set_of(Architecture::kGfx942);
+inline constexpr Set kGfx950 = set_of(Architecture::kGfx950);
+inline constexpr Set kGfx11 = set_of(Architecture::kGfx11);
+inline constexpr Set kGfx12 = set_of(Architecture::kGfx12);
+inline constexpr Set kGfx1250 = set_of(Architecture::kGfx1250);
+inline constexpr Set kNvidia = kSm80 | kSm89 | kSm90;
+inline constexpr Set kCdna = kGfx90a | kGfx942 | kGfx950;
+inline constexpr Set kRdna = kGfx11 | kGfx12 | kGfx1250;
+inline constexpr Set kAll = kNvidia | kCdna | kRdna;
+
+// ---- Recipes
+
+// How the main loop applies scales that vary along K. The others wait for the epilogue.
 enum class Scaling : uint8_t {
-  kTokenAndTile,  // one for each token, and one for each 16 rows of weights
-  kTokenAndRow,
-  kRow,       // the activations' scale does not vary
+  kTokenAndBlock,  // one for each token, and one for each block of 16 columns or more
+  kTokenAndColumn,
+  kColumn,    // the activations' scale does not vary
   kHardware,  // E8M0 on both sides, applied by the instruction
   kFolded,    // E8M0 on FP4 weights, applied as they widen; the activations' scale does not vary
 };
@@ -45,10 +69,73 @@ enum class Recipe : uint8_t {
   kGeneral,  // every problem, in a kernel of its own
 };
 
+inline constexpr int kRecipeCount = static_cast<int>(Recipe::kGeneral) + 1;
+
+struct RecipeTraits {
+  const char* name;
+  Math math;
+  int weight_bits;
+  int activation_bits;
+  Scaling scaling;
+  int group;  // the fewest elements of K that a scale may cover
+  Set gpus;
+
+  // Composable Kernel's INT4 weights meet 8-bit activations under scales in the GPU's own e4m3.
+  [[nodiscard]] constexpr bool takes_fp8_scales() const {
+    return weight_bits == 4 && activation_bits == 8 && group == 128;
+  }
+
+  // Whether the main loop takes E8M0 codes as they are.
+  [[nodiscard]] constexpr bool is_microscaled() const {
+    return scaling == Scaling::kHardware || scaling == Scaling::kFolded;
+  }
+};
+
+// In the order of Recipe.
+inline constexpr auto kRecipes = [] {
+  using enum Math;
+  using enum Scaling;
+  constexpr Set kWithFp8 = kAll & ~(kSm80 | kGfx90a | kGfx11);
+  // The MI200's matrix cores flush float16 subnormals.
+  constexpr Set kWithFloat16 = kAll & ~kGfx90a;
+  // The smallest folded scales give bfloat16 subnormals, which these GPUs are known to keep.
+  constexpr Set kWithSubnormals = kNvidia | kGfx942 | kGfx950;
+  // clang-format off
+  return std::array<RecipeTraits, kRecipeCount>{{
+      // name            math        W   A  scaling        group  GPUs
+      {"fp8",            kFp8,       8,  8, kTokenAndBlock,  128, kWithFp8},
+      {"fp8-row-groups", kFp8,       8,  8, kTokenAndColumn, 128, kWithFp8},
+      {"bf8",            kBf8,       8,  8, kTokenAndColumn, 128, kWithFp8},
+      {"int8",           kInt8,      8,  8, kTokenAndBlock,  128, kAll},
+      {"mxfp8",          kFp8,       8,  8, kHardware,        32, kGfx950 | kGfx1250},
+      {"mxfp4",          kFp4,       4,  4, kHardware,        32, kGfx950 | kGfx1250},
+      // Hopper's mma.sync has no FP8, so there the weights would be converted twice.
+      {"w4-fp8",         kFp8,       4,  8, kTokenAndColumn, 128, kWithFp8 & ~kSm90},
+      {"mxfp4-a8",       kBFloat16,  4,  8, kFolded,          32, kWithSubnormals},
+      {"mxfp4-bf16",     kBFloat16,  4, 16, kFolded,          32, kWithSubnormals},
+      {"w8-a8",          kBFloat16,  8,  8, kTokenAndColumn, 128, kAll},
+      {"w8-a8-fine",     kBFloat16,  8,  8, kTokenAndColumn,  32, kAll},
+      {"w4-a8",          kBFloat16,  4,  8, kTokenAndColumn, 128, kAll},
+      {"w4-a8-fine",     kBFloat16,  4,  8, kTokenAndColumn,  32, kAll},
+      {"w8-bf16",        kBFloat16,  8, 16, kColumn,         128, kAll},
+      {"w8-f16",         kFloat16,   8, 16, kColumn,         128, kWithFloat16},
+      {"w4-bf16",        kBFloat16,  4, 16, kColumn,         128, kAll},
+      {"w4-f16",         kFloat16,   4, 16, kColumn,         128, kWithFloat16},
+      {"w4-bf16-fine",   kBFloat16,  4, 16, kColumn,          32, kAll},
+      {"w4-f16-fine",    kFloat16,   4, 16, kColumn,          32, kWithFloat16},
+      {"general",        kBFloat16, 16, 16, kTokenAndColumn,  16, kAll},
+  }};
+  // clang-format on
+}();
+
+constexpr RecipeTraits traits_of(Recipe recipe) { return kRecipes[static_cast<size_t>(recipe)]; }
+
+// ---- Tiles
+
 enum class Tile : uint8_t { kNarrow, kDecode, kMedium, kPrefill };
 
-inline constexpr int kRecipeCount = static_cast<int>(Recipe::kGeneral) + 1;
-inline constexpr int kTileCount = static_cast<int>(Tile::kPrefill) + 1;
+inline constexpr std::array kTileNames = {"narrow", "decode", "medium", "prefill"};
+inline constexpr int kTileCount = kTileNames.size();
 
 struct TileKernel {
   Recipe recipe = Recipe::kGeneral;
@@ -57,157 +144,112 @@ struct TileKernel {
   bool operator==(const TileKernel&) const = default;
 };
 
-struct RecipeTraits {
-  Math math;
-  int weight_bits;
-  int activation_bits;
-  Scaling scaling;
-  int group;  // the fewest elements of K that a scale may cover
-
-  // Composable Kernel's INT4 weights meet 8-bit activations under scales in the GPU's own e4m3.
-  [[nodiscard]] CK_HOST_DEVICE constexpr bool takes_fp8_scales() const {
-    return weight_bits == 4 && activation_bits == 8 && group == 128;
-  }
-
-  // Whether the main loop takes E8M0 codes as they are.
-  [[nodiscard]] CK_HOST_DEVICE constexpr bool is_microscaled() const {
-    return scaling == Scaling::kHardware || scaling == Scaling::kFolded;
-  }
-};
-
-CK_HOST_DEVICE constexpr RecipeTraits traits_of(Recipe recipe) {
-  switch (recipe) {
-    case Recipe::kFp8: return {Math::kFp8, 8, 8, Scaling::kTokenAndTile, 128};
-    case Recipe::kFp8RowGroups: return {Math::kFp8, 8, 8, Scaling::kTokenAndRow, 128};
-    case Recipe::kBf8: return {Math::kBf8, 8, 8, Scaling::kTokenAndRow, 128};
-    case Recipe::kInt8: return {Math::kInt8, 8, 8, Scaling::kTokenAndTile, 128};
-    case Recipe::kMxFp8: return {Math::kFp8, 8, 8, Scaling::kHardware, 32};
-    case Recipe::kMxFp4: return {Math::kFp4, 4, 4, Scaling::kHardware, 32};
-    case Recipe::kW4Fp8: return {Math::kFp8, 4, 8, Scaling::kTokenAndRow, 128};
-    case Recipe::kMxFp4A8: return {Math::kBFloat16, 4, 8, Scaling::kFolded, 32};
-    case Recipe::kMxFp4Bf16: return {Math::kBFloat16, 4, 16, Scaling::kFolded, 32};
-    case Recipe::kW8A8: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 128};
-    case Recipe::kW8A8Fine: return {Math::kBFloat16, 8, 8, Scaling::kTokenAndRow, 32};
-    case Recipe::kW4A8: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 128};
-    case Recipe::kW4A8Fine: return {Math::kBFloat16, 4, 8, Scaling::kTokenAndRow, 32};
-    case Recipe::kW8Bf16: return {Math::kBFloat16, 8, 16, Scaling::kRow, 128};
-    case Recipe::kW8F16: return {Math::kFloat16, 8, 16, Scaling::kRow, 128};
-    case Recipe::kW4Bf16: return {Math::kBFloat16, 4, 16, Scaling::kRow, 128};
-    case Recipe::kW4F16: return {Math::kFloat16, 4, 16, Scaling::kRow, 128};
-    case Recipe::kW4Bf16Fine: return {Math::kBFloat16, 4, 16, Scaling::kRow, 32};
-    case Recipe::kW4F16Fine: return {Math::kFloat16, 4, 16, Scaling::kRow, 32};
-    case Recipe::kGeneral: break;
-  }
-  return {Math::kBFloat16, 16, 16, Scaling::kTokenAndRow, 16};
-}
-
-CK_HOST_DEVICE constexpr bool has_recipe(Architecture architecture, Recipe recipe) {
-  const RecipeTraits traits = traits_of(recipe);
-  if (traits.scaling == Scaling::kHardware) {
-    return architecture == Architecture::kGfx950 || architecture == Architecture::kGfx1250;
-  }
-  // Hopper's mma.sync has no FP8, so there the weights would be converted twice.
-  if (recipe == Recipe::kW4Fp8 && architecture == Architecture::kSm90) return false;
-  // The smallest scales give bfloat16 subnormals, which these GPUs are known to keep.
-  if (traits.scaling == Scaling::kFolded) {
-    return is_nvidia(architecture) || architecture == Architecture::kGfx942 ||
-           architecture == Architecture::kGfx950;
-  }
-  if (traits.math == Math::kFp8 || traits.math == Math::kBf8) return has_fp8(architecture);
-  // The MI200's matrix cores flush float16 subnormals.
-  return traits.math != Math::kFloat16 || architecture != Architecture::kGfx90a;
-}
-
-// Every kernel costs build time on every target, so only the common recipes get every tile.
-CK_HOST_DEVICE constexpr bool is_compiled(Architecture architecture, TileKernel kernel) {
-  const Recipe recipe = kernel.recipe;
-  if (!has_recipe(architecture, recipe)) return false;
-  switch (kernel.tile) {
-    case Tile::kNarrow:
-      if (recipe == Recipe::kFp8 || recipe == Recipe::kInt8) return true;
-      // Only NVIDIA's instructions take as few as eight tokens.
-      return is_nvidia(architecture) && (recipe == Recipe::kMxFp4Bf16 ||
-                                         recipe == Recipe::kW4Bf16 || recipe == Recipe::kW4F16);
-    case Tile::kDecode: return recipe != Recipe::kGeneral;
-    case Tile::kMedium: return true;
-    case Tile::kPrefill: break;
-  }
-  const RecipeTraits traits = traits_of(recipe);
-  // The rest lack the registers to hold this tile's sums beside widened weights.
-  if (bits_of(traits.math) == 16) {
-    if (traits.group != 128) {
-      return wave_size_of(architecture) == 64 &&
-             (recipe == Recipe::kMxFp4Bf16 || recipe == Recipe::kW4Bf16Fine);
-    }
-    return architecture == Architecture::kGfx11 ? traits.weight_bits == 4
-                                                : !is_nvidia(architecture);
-  }
-  return traits.scaling != Scaling::kTokenAndRow;
-}
-
-// A block's waves lie side by side along N and along K, and each takes all of the block's tokens.
+// A block computes m x n() outputs, k() elements of K to a stage. Its waves lie side by side along
+// N and along K, and each takes all of the tile's tokens.
 struct TileShape {
-  int tokens;
-  int row_tiles;  // of 16 rows of weights, for each wave
+  int m;
+  int fragments_n;  // of 16 columns, for each wave
   int waves_n;
   int waves_k;
-  int depth;     // the elements of K that one wave takes in one stage
-  int resident;  // the blocks that a processor's registers must hold
+  int depth;             // the elements of K that one wave takes in one stage
+  int resident;          // the blocks that a processor's registers must hold
+  int shared_bytes = 0;  // of dynamic shared memory
 
-  [[nodiscard]] CK_HOST_DEVICE constexpr int rows() const {
-    return kTileRows * row_tiles * waves_n;
-  }
+  [[nodiscard]] CK_HOST_DEVICE constexpr int n() const { return kTileRows * fragments_n * waves_n; }
+  [[nodiscard]] CK_HOST_DEVICE constexpr int k() const { return waves_k * depth; }
   [[nodiscard]] CK_HOST_DEVICE constexpr int waves() const { return waves_n * waves_k; }
-  [[nodiscard]] CK_HOST_DEVICE constexpr int stage_depth() const { return waves_k * depth; }
 };
 
-// Registers set most of these: a lane holds two stages of its weights, and the fewer lanes share a
-// row, the more that is. The rest is that two blocks should share AMD's 64 KB of LDS.
-CK_HOST_DEVICE constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
-  const bool nvidia = is_nvidia(architecture);
-  if (kernel.recipe == Recipe::kGeneral) return {64, 1, 4, 1, 64, nvidia ? 4 : 1};
-  const RecipeTraits traits = traits_of(kernel.recipe);
-  const bool gfx11 = architecture == Architecture::kGfx11;
+struct TileEntry {
+  Tile tile;
+  Set recipes;
+  Set gpus;
+  TileShape shape;
+};
 
-  if (bits_of(traits.math) != 16) {
-    const int depth = gfx11 ? 64 : 128;
-    // It is held to 256 registers; see gpu/platform/amd/intrinsics.h.
-    const bool gfx1250 = architecture == Architecture::kGfx1250;
-    switch (kernel.tile) {
-      case Tile::kNarrow: return {16, 1, 2, 4, depth, 2};
-      case Tile::kDecode: return {16, 2, 2, 2, depth, 3};
-      case Tile::kMedium:
-        return gfx1250 ? TileShape{64, 1, 8, 1, depth, 2} : TileShape{64, 2, 4, 1, depth, 2};
-      case Tile::kPrefill: break;
-    }
-    if (gfx1250) return {128, 1, 16, 1, depth, 1};
-    return {128, 2, 8, 1, gfx11 || architecture == Architecture::kGfx12 ? depth / 2 : depth, 1};
-  }
-  if (kernel.tile == Tile::kNarrow) return {8, 2, 4, 1, 256, 2};
-  if (kernel.tile == Tile::kDecode) {
-    if (wave_size_of(architecture) == 64) return {16, 2, 4, 2, 128, 1};
-    if (!nvidia) return {16, 2, 4, 2, 64, 2};
-    if (traits.weight_bits == 8) return {16, 1, 8, 1, 128, 2};
-    return {16, 2, 4, 1, 256, 2};
-  }
-  const bool cdna = wave_size_of(architecture) == 64;
-  // gfx950 has the LDS for a whole group of 128, whose sums it then scales half as often.
-  const int depth = architecture == Architecture::kGfx950 && traits.group == 128 ? 128 : 64;
-  if (kernel.tile == Tile::kPrefill) {
-    return cdna ? TileShape{128, 2, 8, 1, depth, 1} : TileShape{128, 1, 16, 1, depth, 1};
-  }
-  if (nvidia) {
-    const bool wide = traits.scaling == Scaling::kRow && traits.group == 128;
-    return wide ? TileShape{64, 2, 8, 1, 128, 1} : TileShape{64, 2, 4, 1, 128, 2};
-  }
-  return cdna ? TileShape{64, 2, 4, 1, depth, 2} : TileShape{64, 1, 8, 1, depth, 2};
+// The first entry that matches counts. Every kernel costs build time on every target, so only the
+// common recipes get every tile.
+//
+// Registers set most shapes: a lane holds two stages of its weights, and the fewer lanes share a
+// column, the more that is. The rest is that two blocks should share AMD's 64 KB of LDS.
+inline constexpr auto kTiles = [] {
+  using enum Recipe;
+  using enum Tile;
+  constexpr Set k8Bit = set_of(kFp8, kInt8);
+  constexpr Set kMx = set_of(kMxFp8, kMxFp4);
+  constexpr Set kNative = k8Bit | kMx | set_of(kFp8RowGroups, kBf8, kW4Fp8);
+  constexpr Set kWidened = ~kNative & ~set_of(kGeneral);
+  constexpr Set kW4A16 = set_of(kW4Bf16, kW4F16);
+  constexpr Set kW8A16 = set_of(kW8Bf16, kW8F16);
+  constexpr Set kW4 = kW4A16 | set_of(kW4A8);
+  constexpr Set kW8 = kW8A16 | set_of(kW8A8);
+  // Unused. An H100 would fit three blocks of eight tokens on an SM, and under dependent launch it
+  // crowds some SMs with them while others stand idle.
+  constexpr int kSpacer = 65'000;
+  // clang-format off
+  return std::to_array<TileEntry>({
+      // tile    recipes                         GPUs        M  frag. waves  depth  resident
+      //                                                         N     N  K
+      {kNarrow,  k8Bit,                          kGfx11,   { 16, 1,    2, 4,  64,   2}},
+      {kNarrow,  k8Bit,                          kAll,     { 16, 1,    2, 4, 128,   2}},
+      // Only NVIDIA's instructions take as few as eight tokens.
+      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kSm90,    {  8, 2,    4, 1, 256,   2, kSpacer}},
+      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kNvidia,  {  8, 2,    4, 1, 256,   2}},
+
+      {kDecode,  kNative,                        kGfx11,   { 16, 2,    2, 2,  64,   3}},
+      {kDecode,  kNative,                        kAll,     { 16, 2,    2, 2, 128,   3}},
+      {kDecode,  kWidened,                       kCdna,    { 16, 2,    4, 2, 128,   1}},
+      {kDecode,  kWidened,                       kRdna,    { 16, 2,    4, 2,  64,   2}},
+      {kDecode,  kW8 | set_of(kW8A8Fine),        kNvidia,  { 16, 1,    8, 1, 128,   2}},
+      {kDecode,  kWidened,                       kNvidia,  { 16, 2,    4, 1, 256,   2}},
+
+      // gfx1250 is held to 256 registers; see platform/amd/intrinsics.h.
+      {kMedium,  kNative,                        kGfx1250, { 64, 1,    8, 1, 128,   2}},
+      {kMedium,  kNative,                        kGfx11,   { 64, 2,    4, 1,  64,   2}},
+      {kMedium,  kNative,                        kAll,     { 64, 2,    4, 1, 128,   2}},
+      {kMedium,  kW4A16 | kW8A16,                kNvidia,  { 64, 2,    8, 1, 128,   1}},
+      {kMedium,  kWidened,                       kNvidia,  { 64, 2,    4, 1, 128,   2}},
+      // gfx950 has the LDS for a whole group of 128, whose sums it then scales half as often.
+      {kMedium,  kW4 | kW8,                      kGfx950,  { 64, 2,    4, 1, 128,   2}},
+      {kMedium,  kWidened,                       kCdna,    { 64, 2,    4, 1,  64,   2}},
+      {kMedium,  kWidened,                       kRdna,    { 64, 1,    8, 1,  64,   2}},
+      {kMedium,  set_of(kGeneral),               kNvidia,  { 64, 1,    4, 1,  64,   4}},
+      {kMedium,  set_of(kGeneral),               kAll,     { 64, 1,    4, 1,  64,   1}},
+
+      {kPrefill, k8Bit | kMx,                    kGfx1250, {128, 1,   16, 1, 128,   1}},
+      {kPrefill, k8Bit,                          kGfx11,   {128, 2,    8, 1,  32,   1}},
+      {kPrefill, k8Bit,                          kGfx12,   {128, 2,    8, 1,  64,   1}},
+      {kPrefill, k8Bit | kMx,                    kAll,     {128, 2,    8, 1, 128,   1}},
+      {kPrefill, kW4 | kW8,                      kGfx950,  {128, 2,    8, 1, 128,   1}},
+      {kPrefill, kW4 | kW8,                      kCdna,    {128, 2,    8, 1,  64,   1}},
+      {kPrefill, set_of(kMxFp4Bf16, kW4Bf16Fine), kCdna,   {128, 2,    8, 1,  64,   1}},
+      {kPrefill, kW4,                            kRdna,    {128, 1,   16, 1,  64,   1}},
+      {kPrefill, kW8,                   kGfx12 | kGfx1250, {128, 1,   16, 1,  64,   1}},
+  });
+  // clang-format on
+}();
+
+constexpr auto find_entry(Set gpus, TileKernel kernel) {
+  gpus &= traits_of(kernel.recipe).gpus;
+  return std::ranges::find_if(kTiles, [&](const TileEntry& entry) {
+    return entry.tile == kernel.tile && (entry.recipes & set_of(kernel.recipe)) != 0 &&
+           (entry.gpus & gpus) != 0;
+  });
 }
 
-// Shared memory that a block holds without using it. An H100 would fit three blocks of eight tokens
-// on a processor, and under dependent launch it crowds some with them while others stand idle.
-constexpr int idle_shared_bytes(Architecture architecture, TileKernel kernel) {
-  return architecture == Architecture::kSm90 && shape_of(architecture, kernel).tokens == 8 ? 65'000
-                                                                                           : 0;
+// Whether any of these GPUs has the kernel.
+constexpr bool is_compiled(Set gpus, TileKernel kernel) {
+  return find_entry(gpus, kernel) != kTiles.end();
+}
+
+constexpr bool is_compiled(Architecture architecture, TileKernel kernel) {
+  return is_compiled(set_of(architecture), kernel);
+}
+
+// A kernel that the GPU lacks is left empty, and gets the first shape for its launch bounds.
+constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
+  const auto entry = find_entry(set_of(architecture), kernel);
+  return (entry == kTiles.end() ? kTiles.begin() : entry)->shape;
 }
 
 }  // namespace torch_ck::gpu::tile

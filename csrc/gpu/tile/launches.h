@@ -20,18 +20,19 @@ void for_each_panel(const TilePlan& plan, const GemmProblem& problem, Architectu
   for (uint32_t column = 0; column < n; column += plan.panel_columns) {
     const auto columns = lesser<uint32_t>(plan.panel_columns, n - column);
     // Under permuteN the last columns are spread over as many tiles as there are repeats.
-    const auto rows = round_up<uint32_t>(columns, kTileRows << problem.b.permutation.log2_repeats);
+    const auto walked =
+        round_up<uint32_t>(columns, kTileRows << problem.b.permutation.log2_repeats);
     for (uint32_t token = 0; token < m; token += plan.panel_tokens) {
       const auto tokens = lesser<uint32_t>(plan.panel_tokens, m - token);
       use(Panel{.first_token = token,
                 .token_end = token + tokens,
                 .first_column = column,
                 .column_end = column + columns,
-                .token_tiles = ceil_div<uint32_t>(tokens, shape.tokens),
-                .row_tiles = ceil_div<uint32_t>(rows, shape.rows()),
+                .tiles_m = ceil_div<uint32_t>(tokens, shape.m),
+                .tiles_n = ceil_div<uint32_t>(walked, shape.n()),
                 .slices = plan.slices,
                 .partials = static_cast<float*>(partials),
-                .partial_row_stride = plan.partial_stride(),
+                .partial_token_stride = plan.partial_stride(),
                 .partial_slice_stride = plan.partial_stride() * plan.panel_tokens,
                 .partial_origin = -(token * plan.partial_stride() + column)});
     }

@@ -1,7 +1,6 @@
 #include "gpu/tile/plan.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -26,15 +25,15 @@ constexpr double kReductionLaunch = 3150;
 constexpr double kProductsPerCycle = 770;  // of 16-bit elements
 constexpr double kWidenedPerCycle = 120;
 
-// The pipeline holds that stride in 32 bits.
+// The main loop holds that stride in 32 bits.
 bool has_short_k_stride(const BlockValues& values) {
   return !values.varies_along_k() ||
          values.k_stride * bits_of(values.format) / 8 <= std::numeric_limits<uint32_t>::max();
 }
 
-// Whether the pipeline can apply `scale` while it walks K.
-bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits,
-                   Architecture architecture) {
+// Whether the main loop can apply `scale` while it walks K.
+bool fits_main_loop(const BlockValues& scale, const RecipeTraits& traits,
+                    Architecture architecture) {
   if (!has_short_k_stride(scale)) return false;
   const bool coarse_enough = scale.k_shift >= std::countr_zero(static_cast<unsigned>(traits.group));
   if (traits.scaling == Scaling::kHardware) {
@@ -48,17 +47,17 @@ bool fits_pipeline(const BlockValues& scale, const RecipeTraits& traits,
 
 bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architecture architecture) {
   const BlockValues& b_scale = problem.b_scale;
-  if (!fits_pipeline(problem.a_scale, traits, architecture) ||
-      !fits_pipeline(b_scale, traits, architecture) || !has_short_k_stride(problem.b_zero))
+  if (!fits_main_loop(problem.a_scale, traits, architecture) ||
+      !fits_main_loop(b_scale, traits, architecture) || !has_short_k_stride(problem.b_zero))
     return false;
   if (traits.scaling == Scaling::kFolded) {
     return problem.b.format == Format::kFp4 && b_scale.format == Format::kE8M0 &&
            b_scale.varies_along_k() && !problem.a_scale.varies_along_k() &&
            problem.k <= longest_chain(architecture);
   }
-  if (traits.scaling == Scaling::kRow) return !problem.a_scale.varies_along_k();
-  if (traits.scaling != Scaling::kTokenAndTile || !b_scale.varies_along_k()) return true;
-  // Under permuteN the 16 rows of a tile are spread over 16 * repeats columns.
+  if (traits.scaling == Scaling::kColumn) return !problem.a_scale.varies_along_k();
+  if (traits.scaling != Scaling::kTokenAndBlock || !b_scale.varies_along_k()) return true;
+  // Under permuteN the 16 columns of a fragment are spread over 16 * repeats.
   return b_scale.row_shift >= 4 + problem.b.permutation.log2_repeats;
 }
 
@@ -80,24 +79,23 @@ double estimated_cycles(const GemmProblem& problem, int tokens, const DeviceInfo
   const int math_bits = bits_of(traits_of(kernel.recipe).math);
   const double weight_bytes = bits_of(problem.b.format) / 8.0;
   const double activation_bytes = bits_of(problem.a.format) / 8.0;
-  const double rows = shape.rows();
+  const double columns = shape.n();
 
   const double processors = std::max(1, device.processors);
 
   // What one element of K costs a block, however many others share its processor.
-  const double busy =
-      (rows * weight_bytes + shape.tokens * activation_bytes) / kCacheBytesPerCycle +
-      rows * shape.tokens * math_bits / 16 / kProductsPerCycle +
-      (math_bits == 16 ? rows / kWidenedPerCycle : 0);
+  const double busy = (columns * weight_bytes + shape.m * activation_bytes) / kCacheBytesPerCycle +
+                      columns * shape.m * math_bits / 16 / kProductsPerCycle +
+                      (math_bits == 16 ? columns / kWidenedPerCycle : 0);
   const double depth = ceil_div(max_split_k(problem.k), slices) * double{kBlockK};
-  const double stages = std::ceil(depth / shape.stage_depth());
+  const double stages = std::ceil(depth / shape.k());
 
   // Resident blocks wait for memory together.
-  const double blocks = std::ceil(problem.n / rows) * ceil_div(tokens, shape.tokens) * slices;
+  const double blocks = std::ceil(problem.n / columns) * ceil_div(tokens, shape.m) * slices;
   const double blocks_each = std::ceil(blocks / processors);
   const double rounds = std::ceil(blocks_each / shape.resident);
-  const double processing = rounds * (kBlockOverhead + stages * kStageLatency) +
-                            blocks_each * stages * shape.stage_depth() * busy;
+  const double processing =
+      rounds * (kBlockOverhead + stages * kStageLatency) + blocks_each * stages * shape.k() * busy;
 
   const double bandwidth = kMemoryBytesPerCycle * processors;
   const double memory = weight_bytes * problem.n * problem.k / bandwidth;
@@ -122,7 +120,7 @@ Candidate cheapest_split(const GemmProblem& problem, const DeviceInfo& device, T
 
   // Slices beyond those that fill the GPU twice only add partial sums.
   const TileShape shape = shape_of(device.architecture, kernel);
-  const int64_t tiles = int64_t{ceil_div(tokens, shape.tokens)} * ceil_div(problem.n, shape.rows());
+  const int64_t tiles = int64_t{ceil_div(tokens, shape.m)} * ceil_div(problem.n, shape.n());
   const int64_t most = std::min<int64_t>(max_split_k(problem.k),
                                          int64_t{2} * shape.resident * device.processors / tiles);
   Candidate best = candidate(1);
@@ -135,18 +133,18 @@ Candidate cheapest_split(const GemmProblem& problem, const DeviceInfo& device, T
 TilePlan with_panels(const GemmProblem& problem, Architecture architecture,
                      const Candidate& chosen) {
   const TileShape shape = shape_of(architecture, chosen.kernel);
-  const int64_t unit_tiles = kPanelColumnUnit / shape.rows();
+  const int64_t unit_tiles = kPanelColumnUnit / shape.n();
   // A panel's size, in tokens times units of columns.
-  int64_t budget = kMostTiles / unit_tiles * shape.tokens;
+  int64_t budget = kMostTiles / unit_tiles * shape.m;
   const int64_t unit_bytes = sizeof(float) * chosen.slices *
                              std::min<int64_t>(kPanelColumnUnit, round_up<int64_t>(problem.n, 8));
   if (chosen.slices > 1) budget = std::min<int64_t>(budget, kWorkspaceLimit / unit_bytes);
 
   // Give up columns rather than go below one tile of tokens.
   const int64_t units =
-      std::clamp<int64_t>(budget / shape.tokens, 1, ceil_div(problem.n, kPanelColumnUnit));
+      std::clamp<int64_t>(budget / shape.m, 1, ceil_div(problem.n, kPanelColumnUnit));
   int64_t tokens = std::max<int64_t>(1, budget / units);
-  if (tokens > shape.tokens) tokens -= tokens % shape.tokens;
+  if (tokens > shape.m) tokens -= tokens % shape.m;
   return {
       .kernel = chosen.kernel,
       .slices = chosen.slices,
@@ -168,14 +166,8 @@ std::vector<TileKernel> compiled_kernels(Architecture architecture) {
 }
 
 std::string name_of(TileKernel kernel) {
-  constexpr std::array<const char*, kRecipeCount> kRecipes = {
-      "fp8",        "fp8-row-groups", "bf8",          "int8",        "mxfp8",
-      "mxfp4",      "w4-fp8",         "mxfp4-a8",     "mxfp4-bf16",  "w8-a8",
-      "w8-a8-fine", "w4-a8",          "w4-a8-fine",   "w8-bf16",     "w8-f16",
-      "w4-bf16",    "w4-f16",         "w4-bf16-fine", "w4-f16-fine", "general"};
-  constexpr std::array<const char*, kTileCount> kTiles = {"narrow", "decode", "medium", "prefill"};
-  return std::string(kRecipes.at(static_cast<size_t>(kernel.recipe))) + "/" +
-         kTiles.at(static_cast<size_t>(kernel.tile));
+  return std::string(traits_of(kernel.recipe).name) + "/" +
+         kTileNames.at(static_cast<size_t>(kernel.tile));
 }
 
 bool can_run(TileKernel kernel, const GemmProblem& problem, Architecture architecture) {

@@ -18,20 +18,20 @@ struct ReducePlace {
   uint32_t column;
 };
 
-CK_HOST_DEVICE uint32_t reduce_threads_to_a_row(const Panel& panel) {
+CK_HOST_DEVICE uint32_t reduce_threads_per_token(const Panel& panel) {
   return ceil_div<uint32_t>(panel.column_end - panel.first_column, kReduceColumns);
 }
 
-// Rows follow each other without a gap.
+// Tokens follow each other without a gap.
 inline uint32_t reduce_blocks(const Panel& panel) {
-  const uint32_t threads = (panel.token_end - panel.first_token) * reduce_threads_to_a_row(panel);
+  const uint32_t threads = (panel.token_end - panel.first_token) * reduce_threads_per_token(panel);
   return ceil_div<uint32_t>(threads, kReduceThreads);
 }
 
 CK_DEVICE ReducePlace reduce_place(const Panel& panel, uint32_t block) {
-  const uint32_t row_threads = reduce_threads_to_a_row(panel);
+  const uint32_t token_threads = reduce_threads_per_token(panel);
   const uint32_t index = block * kReduceThreads + thread_id();
-  return {index / row_threads, index % row_threads * kReduceColumns};
+  return {index / token_threads, index % token_threads * kReduceColumns};
 }
 
 inline Launch reduce_launch(uint32_t blocks, void* stream) {
@@ -54,11 +54,11 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
   if (bias.present()) {
 #pragma unroll
     for (int i = 0; i < kReduceColumns; ++i) {
-      biases[i] = bias.at(static_cast<int>(lesser(column + i, panel.column_end - 1)), 0, 0);
+      biases[i] = bias.at(static_cast<int>(lesser(column + i, panel.column_end - 1)), 0, kNoBias);
     }
   }
 
-  const float* partials = panel.partials + place.token * panel.partial_row_stride + place.column;
+  const float* partials = panel.partials + place.token * panel.partial_token_stride + place.column;
   float sums[kReduceColumns] = {};
   for (int first = 0; first < panel.slices; first += kBatch) {
     Partials batch[kBatch] = {};
@@ -75,7 +75,7 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
   }
 
 #pragma unroll
-  for (int i = 0; i < kReduceColumns; ++i) sums[i] += biases[i];
+  for (int i = 0; i < kReduceColumns; ++i) sums[i] = finish(sums[i], {.bias = biases[i]});
   const int bytes = size_of(out.format);
   void* const address = static_cast<uint8_t*>(out.data) + (token * out.row_stride + column) * bytes;
   if (column + kReduceColumns <= panel.column_end && is_aligned(address, kReduceColumns * bytes)) {

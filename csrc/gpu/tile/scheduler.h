@@ -86,12 +86,12 @@ CK_DEVICE int scan_wave(int value, Combine combine) {
 
 // Numbers the experts' tiles of tokens, and finds whose `wanted` is. One wave calls this, and one
 // of its lanes writes `found`. Each round of loads covers 256 experts.
-template <uint32_t kTokens>
+template <uint32_t kTileM>
 CK_DEVICE void find_expert(const Experts& all, const Panel& panel, uint32_t wanted,
                            ExpertTokens& found) {
   constexpr int kRun = 256 / kWaveSize;
   const auto larger = [](int x, int y) { return greater(x, y); };
-  const auto tiles_of = [](uint32_t tokens) { return (tokens + kTokens - 1) / kTokens; };
+  const auto tiles_of = [](uint32_t tokens) { return (tokens + kTileM - 1) / kTileM; };
   const auto experts = static_cast<uint32_t>(all.count);
   auto round_begin = static_cast<int>(panel.first_token);
   uint32_t round_tiles_before = 0;
@@ -155,27 +155,27 @@ class Scheduler {
 
   // Returns whether there is such a task. If so, all waves have left the one before.
   static CK_DEVICE bool find_task(const Schedule& schedule, uint32_t index, Task& task) {
-    uint32_t row_tiles = schedule.job.panel.row_tiles;
+    uint32_t tiles_n = schedule.job.panel.tiles_n;
     if (schedule.list.entries != nullptr) {
       if (index >= schedule.list.tasks) return false;
       block_barrier();
       const ListEntry* address = schedule.list.find(&ListEntry::first_task, index);
       const ListEntry& entry = read_uniform(address);
       task = {.listed = &address->job, .token_end = entry.job.panel.token_end};
-      row_tiles = entry.job.panel.row_tiles;
+      tiles_n = entry.job.panel.tiles_n;
       index -= entry.first_task;
     } else {
-      const uint32_t tasks_to_a_tile = row_tiles * schedule.job.panel.slices;
-      const ExpertTokens tokens = share_expert(schedule, index / tasks_to_a_tile);
+      const uint32_t tasks_per_tile_m = tiles_n * schedule.job.panel.slices;
+      const ExpertTokens tokens = share_expert(schedule, index / tasks_per_tile_m);
       if (tokens.expert == schedule.experts.count) {
         if (schedule.job.panel.slices == 1)
           store_zeros(schedule, tokens.begin + index % schedule.blocks);
         return false;
       }
       task = {.expert = tokens.expert, .first_token = tokens.begin, .token_end = tokens.end};
-      index -= tokens.tiles_before * tasks_to_a_tile;
+      index -= tokens.tiles_before * tasks_per_tile_m;
     }
-    const uint32_t tiles = token_tiles(task) * row_tiles;
+    const uint32_t tiles = tiles_m(task) * tiles_n;
     task.slice = static_cast<int>(index / tiles);
     task.tile = index % tiles;
     return true;
@@ -183,18 +183,18 @@ class Scheduler {
 
   // Narrowed to the task's expert.
   static CK_DEVICE Job job_of(const Schedule& schedule, const Task& task) {
-#ifdef __HIP__
-    Job job = read_uniform(task.listed != nullptr ? task.listed : &schedule.job);
-#else  // a kernel's parameters have no address in global memory
     Job job = schedule.job;
-    if (task.listed != nullptr) job = *task.listed;
-    // These are the same throughout a list, and parameters cost no registers.
-    const GemmProblem& first = schedule.job.problem;
-    job.problem.a.format = first.a.format;
-    job.problem.b.format = first.b.format;
-    job.problem.a_scale.format = first.a_scale.format;
-    job.problem.b_scale.format = first.b_scale.format;
-#endif
+    if constexpr (!is_nvidia(kArchitecture)) {
+      job = read_uniform(task.listed != nullptr ? task.listed : &schedule.job);
+    } else {  // a kernel's parameters have no address in global memory
+      if (task.listed != nullptr) job = *task.listed;
+      // These are the same throughout a list, and parameters cost no registers.
+      const GemmProblem& first = schedule.job.problem;
+      job.problem.a.format = first.a.format;
+      job.problem.b.format = first.b.format;
+      job.problem.a_scale.format = first.a_scale.format;
+      job.problem.b_scale.format = first.b_scale.format;
+    }
     if (task.expert != 0) {
       job.problem =
           GroupedProblem{.first = job.problem, .strides = schedule.experts.strides}.with_expert(
@@ -202,20 +202,20 @@ class Scheduler {
     }
     job.panel.first_token = task.first_token;
     job.panel.token_end = task.token_end;
-    job.panel.token_tiles = token_tiles(task);
+    job.panel.tiles_m = tiles_m(task);
     return job;
   }
 
  private:
-  static CK_DEVICE uint32_t token_tiles(const Task& task) {
-    return (task.token_end - task.first_token + kShape.tokens - 1) / kShape.tokens;
+  static CK_DEVICE uint32_t tiles_m(const Task& task) {
+    return (task.token_end - task.first_token + kShape.m - 1) / kShape.m;
   }
 
   // Every task has a barrier, so no wave still reads the answer before.
-  static CK_DEVICE ExpertTokens share_expert(const Schedule& schedule, uint32_t token_tile) {
+  static CK_DEVICE ExpertTokens share_expert(const Schedule& schedule, uint32_t index_m) {
     auto& found = shared<ExpertTokens>();
     if (wave_id() == 0) {
-      find_expert<kShape.tokens>(schedule.experts, schedule.job.panel, token_tile, found);
+      find_expert<kShape.m>(schedule.experts, schedule.job.panel, index_m, found);
     }
     block_barrier();
     const auto uniform = [](uint32_t value) -> uint32_t { return wave_uniform(value); };
@@ -223,7 +223,7 @@ class Scheduler {
             uniform(found.tiles_before)};
   }
 
-  // The blocks take turns at the rows that no expert has. `first_token` is this one's first.
+  // The blocks take turns at the tokens that no expert has. `first_token` is this one's first.
   static CK_DEVICE void store_zeros(const Schedule& schedule, uint32_t first_token) {
     const Panel& panel = schedule.job.panel;
     const Output& out = schedule.job.problem.out;

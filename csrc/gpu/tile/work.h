@@ -15,12 +15,12 @@ struct Panel {
   uint32_t token_end;
   uint32_t first_column;
   uint32_t column_end;
-  uint32_t token_tiles;
-  uint32_t row_tiles;
+  uint32_t tiles_m;
+  uint32_t tiles_n;
   int slices;
   int first_slice;  // of this launch
   float* partials;  // null with one slice
-  int64_t partial_row_stride;
+  int64_t partial_token_stride;
   int64_t partial_slice_stride;
   int64_t partial_origin;  // the index in `partials` that token 0, column 0 would have
 };
@@ -29,7 +29,7 @@ struct Panel {
 struct Work {
   uint32_t first_token;
   uint32_t token_end;
-  uint32_t first_row;  // in the order of TileOrder
+  uint32_t first_column;  // a position in TileOrder
   uint32_t column_end;
   uint32_t k_begin;
   uint32_t k_end;
@@ -38,39 +38,40 @@ struct Work {
   bool adds_bias;
 };
 
-// Kernels walk permuteN weights with the repeats of each 16 rows next to each other, so that one
-// lane comes to hold adjacent columns. Without permuteN all three numberings agree.
+// Kernels walk permuteN weights with the repeats of each 16 columns next to each other, so that one
+// lane comes to hold adjacent columns. Without permuteN a position in that order is also the
+// output's column and the weights' stored row.
 struct TileOrder {
   RowPermutation permutation;
 
-  [[nodiscard]] CK_DEVICE uint32_t repeat(uint32_t row) const {
-    return row / kTileRows & ((1U << permutation.log2_repeats) - 1);
+  [[nodiscard]] CK_DEVICE uint32_t repeat(uint32_t position) const {
+    return position / kTileRows & ((1U << permutation.log2_repeats) - 1);
   }
 
-  [[nodiscard]] CK_DEVICE uint32_t column(uint32_t row) const {
-    const uint32_t first = row & (~0U << (4 + permutation.log2_repeats));
-    return first + (row % kTileRows << permutation.log2_repeats) + repeat(row);
+  [[nodiscard]] CK_DEVICE uint32_t column(uint32_t position) const {
+    const uint32_t first = position & (~0U << (4 + permutation.log2_repeats));
+    return first + (position % kTileRows << permutation.log2_repeats) + repeat(position);
   }
 
-  [[nodiscard]] CK_DEVICE uint32_t stored_row(uint32_t row) const {
-    const uint32_t within = row & (permutation.run() - 1U);
+  [[nodiscard]] CK_DEVICE uint32_t stored_row(uint32_t position) const {
+    const uint32_t within = position & (permutation.run() - 1U);
     const uint32_t wave = within >> (4 + permutation.log2_repeats);
-    return row - within + ((repeat(row) << permutation.log2_waves) + wave) * kTileRows +
-           row % kTileRows;
+    return position - within + ((repeat(position) << permutation.log2_waves) + wave) * kTileRows +
+           position % kTileRows;
   }
 };
 
-// Rows and tokens past the end repeat the last one. Their results are never stored.
+// Columns and tokens past the end repeat the last one. Their results are never stored.
 CK_DEVICE uint32_t clamped_token(const Work& work, int token) {
   return lesser(work.first_token + token, work.token_end - 1);
 }
 
-CK_DEVICE uint32_t clamped_column(const Operand& b, const Work& work, int row) {
-  return lesser(TileOrder{b.permutation}.column(work.first_row + row), work.column_end - 1);
+CK_DEVICE uint32_t clamped_column(const Operand& b, const Work& work, int position) {
+  return lesser(TileOrder{b.permutation}.column(work.first_column + position), work.column_end - 1);
 }
 
-CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int row) {
-  const uint32_t stored = TileOrder{b.permutation}.stored_row(work.first_row + row);
+CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int position) {
+  const uint32_t stored = TileOrder{b.permutation}.stored_row(work.first_column + position);
   return b.chunk(lesser(stored, static_cast<uint32_t>(b.stored_rows - 1)), 0);
 }
 
@@ -90,20 +91,20 @@ CK_DEVICE uint32_t tile_of_block(uint32_t block, uint32_t tiles) {
 
 // Tiles run down bands of tokens, so that those in flight share both operands.
 CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t tile, int slice,
-                       int tile_tokens, int tile_rows) {
+                       int tile_m, int tile_n) {
   constexpr uint32_t kBand = 8;
-  uint32_t token_tile = 0;
-  uint32_t row_tile = tile_of_block(tile, panel.token_tiles * panel.row_tiles);
-  if (panel.token_tiles > 1) {
-    const uint32_t band_start = row_tile / (kBand * panel.row_tiles) * kBand;
-    const uint32_t within = row_tile - band_start * panel.row_tiles;
-    const uint32_t height = lesser(kBand, panel.token_tiles - band_start);
-    token_tile = band_start + within % height;
-    row_tile = within / height;
+  uint32_t index_m = 0;
+  uint32_t index_n = tile_of_block(tile, panel.tiles_m * panel.tiles_n);
+  if (panel.tiles_m > 1) {
+    const uint32_t band_start = index_n / (kBand * panel.tiles_n) * kBand;
+    const uint32_t within = index_n - band_start * panel.tiles_n;
+    const uint32_t height = lesser(kBand, panel.tiles_m - band_start);
+    index_m = band_start + within % height;
+    index_n = within / height;
   }
-  Work work{.first_token = panel.first_token + token_tile * tile_tokens,
+  Work work{.first_token = panel.first_token + index_m * tile_m,
             .token_end = panel.token_end,
-            .first_row = panel.first_column + row_tile * tile_rows,
+            .first_column = panel.first_column + index_n * tile_n,
             .column_end = panel.column_end,
             .k_begin = 0,
             .k_end = static_cast<uint32_t>(problem.k),
@@ -114,7 +115,7 @@ CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t 
     const BlockRange blocks = k_slice(k_blocks(problem.k), panel.slices, slice);
     work.k_begin = static_cast<uint32_t>(blocks.begin) * kBlockK;
     work.k_end = lesser(work.k_end, static_cast<uint32_t>(blocks.end) * kBlockK);
-    work.out = {panel.partials, panel.partial_row_stride, Format::kFloat32};
+    work.out = {panel.partials, panel.partial_token_stride, Format::kFloat32};
     work.out_origin = panel.partial_origin + slice * panel.partial_slice_stride;
     work.adds_bias = false;
   }

@@ -4,21 +4,21 @@
 
 #include <type_traits>
 
-#include "gpu/tile/staging.h"
+#include "gpu/tile/double_buffered/staging.h"
 
 namespace torch_ck::gpu::tile {
 
-// The scales or zero points of `kCount` tokens or rows, for every group of a stage. Each is a
+// The scales or zero points of `kCount` tokens or columns, for every group of a stage. Each is a
 // byte if `kAreBytes`.
 template <typename C, int kCount, bool kAreBytes>
 class GroupValueStage {
-  static constexpr int kGroups = C::kStageDepth / C::kGroup;
+  static constexpr int kGroups = C::kTileK / C::kGroup;
   static constexpr int kIndexStep = C::kThreads / kGroups;
   static constexpr int kLoads = ceil_div(kCount, kIndexStep);
   static_assert(C::kThreads % kGroups == 0);
 
  public:
-  // The padding keeps the groups of one row, which neighbouring threads write, in separate banks.
+  // The padding keeps the groups of one index, which neighbouring threads write, in separate banks.
   struct alignas(16) Floats {
     float values[kGroups][round_up(kCount, 4) + (kGroups > 1 ? 4 : 0)];
   };
@@ -30,10 +30,10 @@ class GroupValueStage {
 
   using Buffer = std::conditional_t<kAreBytes, Bytes, Floats>;
 
-  // `row_of` maps an index to the token or column that it stands for. Unless `is_used`, nothing is
-  // fetched or committed.
-  template <typename RowOf>
-  CK_DEVICE GroupValueStage(const BlockValues& source, bool is_used, RowOf row_of)
+  // `index_of` maps an index to the token or column that it stands for. Unless `is_used`, nothing
+  // is fetched or committed.
+  template <typename IndexOf>
+  CK_DEVICE GroupValueStage(const BlockValues& source, bool is_used, IndexOf index_of)
       : format_(source.format),
         bytes_(!is_used    ? 0
                : kAreBytes ? 1
@@ -42,7 +42,7 @@ class GroupValueStage {
         k_stride_(pinned(static_cast<uint32_t>(source.k_stride * bytes_))) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t first = (row_of(index(i)) >> source.row_shift) * source.row_stride * bytes_;
+      const int64_t first = (index_of(index(i)) >> source.row_shift) * source.row_stride * bytes_;
       rows_[i] = pinned(static_cast<const uint8_t*>(source.data) + first);
     }
   }
@@ -120,37 +120,38 @@ class GroupValueStage {
   uint32_t codes_[kLoads] = {};
 };
 
-// The E8M0 scales of the block's rows if `kOfRows`, and else of its tokens. Those of a step are one
-// load where they lie side by side.
-template <typename C, bool kOfRows>
+// The E8M0 scales of the tile's columns if `kOfColumns`, and else of its tokens. Those of a step
+// are one load where they lie side by side.
+template <typename C, bool kOfColumns>
 class MicroscaleStage {
   static constexpr int kStageSteps = C::kWavesK * C::kSteps;
   // Each wave fetches the scales of its own weights. Those of the tokens are shared out.
-  static constexpr int kThreads = kOfRows ? kWaveSize : C::kThreads;
-  static constexpr int kCount = kOfRows ? C::kRowTiles * kTileRows : C::kTokens;
-  static constexpr int kSteps = kOfRows ? C::kSteps : kStageSteps;
+  static constexpr int kThreads = kOfColumns ? kWaveSize : C::kThreads;
+  static constexpr int kCount = kOfColumns ? C::kFragmentsN * kTileRows : C::kTileM;
+  static constexpr int kSteps = kOfColumns ? C::kSteps : kStageSteps;
   static constexpr int kIndexStep = kThreads / kSteps;
   static constexpr int kLoads = ceil_div(kCount, kIndexStep);
   static constexpr int kGroups = C::kStep / C::kGroup;
   static constexpr int kGroupShift = 5;
-  // To join single bytes is to wait for them. Putting that off until commit() makes AMD's compiler
-  // wait even where they were never loaded, and AMD seldom needs them.
+  // Joining single bytes waits for their loads, so NVIDIA puts it off until commit(). AMD's
+  // compiler would then wait on the path that loads words too, which is the one that AMD nearly
+  // always takes.
   static constexpr bool kJoinsLate = !kLoadsAnyAddress;
   using Packed = std::conditional_t<kGroups == 4, uint32_t, uint16_t>;
   static_assert(kThreads % kSteps == 0 && C::kGroup == 1 << kGroupShift);
 
  public:
-  // The padding keeps the steps of one row, which neighbouring threads write, in separate banks.
+  // The padding keeps the steps of one index, which neighbouring threads write, in separate banks.
   struct alignas(16) Buffer {
-    Words<1> words[kStageSteps][(kOfRows ? C::kRows : kCount) + (kSteps > 1 ? 32 / kSteps : 0)];
+    Words<1> words[kStageSteps][(kOfColumns ? C::kTileN : kCount) + (kSteps > 1 ? 32 / kSteps : 0)];
 
     [[nodiscard]] CK_DEVICE const uint8_t* codes(int step, int index) const {
       return reinterpret_cast<const uint8_t*>(&words[step][index]);
     }
   };
 
-  template <typename RowOf>
-  CK_DEVICE MicroscaleStage(const BlockValues& source, bool /*is_used*/, RowOf row_of)
+  template <typename IndexOf>
+  CK_DEVICE MicroscaleStage(const BlockValues& source, bool /*is_used*/, IndexOf index_of)
       : takes_words_(source.k_shift == kGroupShift && source.k_stride == 1 &&
                      (kLoadsAnyAddress ||
                       (is_aligned(source.data, kGroups) && source.row_stride % kGroups == 0))),
@@ -159,7 +160,7 @@ class MicroscaleStage {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       rows_[i] = pinned(static_cast<const uint8_t*>(source.data) +
-                        (row_of(index(i)) >> source.row_shift) * source.row_stride);
+                        (index_of(index(i)) >> source.row_shift) * source.row_stride);
     }
   }
 
@@ -203,10 +204,12 @@ class MicroscaleStage {
   }
 
  private:
-  static CK_DEVICE int thread() { return kOfRows ? lane_id() : thread_id(); }
-  static CK_DEVICE int step() { return (kOfRows ? C::wave_k() * kSteps : 0) + thread() % kSteps; }
+  static CK_DEVICE int thread() { return kOfColumns ? lane_id() : thread_id(); }
+  static CK_DEVICE int step() {
+    return (kOfColumns ? C::wave_k() * kSteps : 0) + thread() % kSteps;
+  }
   static CK_DEVICE int index(int load) {
-    return (kOfRows ? C::first_wave_row() : 0) + thread() / kSteps + load * kIndexStep;
+    return (kOfColumns ? C::first_wave_column() : 0) + thread() / kSteps + load * kIndexStep;
   }
   static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || thread() / kSteps < kCount; }
 

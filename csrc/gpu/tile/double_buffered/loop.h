@@ -1,12 +1,16 @@
-// The block pipeline, for every recipe, tile and GPU.
+// The double-buffered main loop: out = A B^T for one tile and one slice of K, for every recipe on
+// every GPU.
 //
-// A block walks its slice of K in stages. While it multiplies one stage, the loads of the next are
-// in flight. Activations and scales pass through two buffers in shared memory, which needs one
-// barrier a stage; weights go straight to the registers of the wave that uses them. The products of
-// each scale group are summed apart, then scaled and added in fp32.
+// Tile     8 to 128 tokens by 32 to 256 columns; see kernels.h. Waves lie along N and K.
+// Roles    Every wave both loads and multiplies. It loads its own weights, and a share of the
+//          activations and scales. The next stage is in flight while this one is multiplied.
+// Memory   Weights: global -> the registers of the lane that hands them to the instruction.
+//          Activations, scales, zero points: global -> registers -> one of two shared buffers.
+//          One barrier a stage.
+// Sums     Each scale group is summed from zero, then scaled and added in fp32.
 #pragma once
 
-#include "gpu/tile/multiply.h"
+#include "gpu/tile/double_buffered/multiply.h"
 
 namespace torch_ck::gpu::tile {
 
@@ -15,7 +19,7 @@ namespace torch_ck::gpu::tile {
 inline constexpr int kPrefetchWeights = 32768;
 
 template <typename C>
-class Pipeline {
+class DoubleBufferedLoop {
   static constexpr bool kHardwareScales = C::kScaling == Scaling::kHardware;
 
   using Buffer = StageBuffer<C>;
@@ -25,7 +29,7 @@ class Pipeline {
 
   // The sums of the waves that lie further along K than the first.
   struct Exchange {
-    static constexpr int kSlots = C::kWavesK > 1 ? Sums::kLaneTokens* Sums::kLaneRows : 1;
+    static constexpr int kSlots = C::kWavesK > 1 ? Sums::kLaneTokens* Sums::kLaneColumns : 1;
     float sums[greater(C::kWavesK - 1, 1)][kSlots][C::kWavesN * kWaveSize];
   };
 
@@ -34,12 +38,12 @@ class Pipeline {
       Buffer buffers[2];
       Exchange exchange;
     };
-    FinalFactors<C::kTokens, C::kRows> factors;
+    EpilogueTerms<C::kTileM, C::kTileN> terms;
     WideningTable<C::kMath> tables[C::kWidensBytes || C::kWidensActivations ? 2 : 1];
   };
 
  public:
-  CK_DEVICE Pipeline(const GemmProblem& problem, const Work& work)
+  CK_DEVICE DoubleBufferedLoop(const GemmProblem& problem, const Work& work)
       : problem_(problem),
         work_(work),
         shared_(shared<Shared>()),
@@ -47,13 +51,14 @@ class Pipeline {
         weights_(problem.b, work),
         token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
                       [&](int token) { return clamped_token(work, token); }),
-        row_scales_(problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
-                    [&](int i) { return clamped_column(problem.b, work, i * C::kRowsToAScale); }),
+        column_scales_(
+            problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
+            [&](int i) { return clamped_column(problem.b, work, i * C::kColumnsPerScale); }),
         zeros_(problem.b_zero, problem.b_zero.present(),
-               [&](int row) { return clamped_column(problem.b, work, row); }) {}
+               [&](int column) { return clamped_column(problem.b, work, column); }) {}
 
   CK_DEVICE void run() {
-    constexpr uint32_t kAhead = C::kTokens > 16 ? 0 : kPrefetchWeights / C::kRows;
+    constexpr uint32_t kAhead = C::kTileM > 16 ? 0 : kPrefetchWeights / C::kTileN;
     release_next_kernel();
     if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, kAhead);
     fill_constants();
@@ -61,12 +66,13 @@ class Pipeline {
 
     Codes codes;
     fetch(work_.k_begin, codes);
-    shared_.factors.fill(problem_, work_, C::kThreads, kHardwareScales);
-    multiplier_.run(problem_, shared_.tables[0], [&](auto multiply) { walk(codes, multiply); });
+    shared_.terms.fill(problem_, work_, C::kThreads, kHardwareScales);
+    choose_main_loop(codes);
+    multiplier_.restore_magnitude();
 
     if constexpr (C::kWavesK > 1) add_across_waves();
     if (C::wave_k() == 0) {
-      multiplier_.sums.store(shared_.factors, problem_.b.permutation, work_, C::first_wave_row());
+      multiplier_.sums.store(shared_.terms, problem_.b.permutation, work_, C::first_wave_column());
     }
   }
 
@@ -76,7 +82,7 @@ class Pipeline {
 #pragma unroll
       for (Buffer& buffer : shared_.buffers) {
         if constexpr (C::kHasTokenScales) token_scales_.fill_if_unused(buffer.token_scales);
-        row_scales_.fill_if_unused(buffer.row_scales);
+        column_scales_.fill_if_unused(buffer.column_scales);
       }
     }
     if constexpr (C::kWidensBytes) {
@@ -88,23 +94,42 @@ class Pipeline {
     }
   }
 
+  // Each choice here costs a copy of the main loop. That pays where few tokens leave widening most
+  // of the work, and where a choice inside the loop would make the compiler copy the sums.
+  CK_DEVICE void choose_main_loop(Codes& codes) {
+    const auto any_format = [&](auto use) {
+      Multiplier<C>::with_widener(problem_, shared_.tables[0], use);
+    };
+    if constexpr (C::kTileM <= 16 && !C::kMicroscaled) {
+      any_format([&](auto widen) { main_loop<false>(codes, [&](auto use) { use(widen); }); });
+    } else if constexpr (C::kWidensBytes && !C::kHasTokenScales) {
+      if (problem_.b_scale.varies_along_k() || problem_.k > longest_chain(kArchitecture)) {
+        main_loop<false>(codes, any_format);
+      } else {
+        main_loop<true>(codes, any_format);
+      }
+    } else {
+      main_loop<false>(codes, any_format);
+    }
+  }
+
   // `codes` are those of the first stage.
-  template <typename Multiply>
-  CK_DEVICE void walk(Codes& codes, Multiply multiply) {
+  template <bool kChained, typename WithWidener>
+  CK_DEVICE void main_loop(Codes& codes, WithWidener with_widener) {
     int parity = 0;
 #pragma unroll 1
-    for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kStageDepth, parity ^= 1) {
+    for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kTileK, parity ^= 1) {
       Buffer& buffer = shared_.buffers[parity];
       commit(buffer);
       WaveStage<C> stage{.codes = codes, .left = work_.k_end - k};
       if constexpr (C::kScaling == Scaling::kFolded) {
-        stage.scales_are_usual = row_scales_.are_usual();
+        stage.scales_are_usual = column_scales_.are_usual();
       }
       // A fetch past the end is harmless, and to a large tile cheaper than a branch.
-      if (C::kTokens > 16 || k + C::kStageDepth < work_.k_end) fetch(k + C::kStageDepth, codes);
+      if (C::kTileM > 16 || k + C::kTileK < work_.k_end) fetch(k + C::kTileK, codes);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
-      multiply(buffer, stage);
+      multiplier_.template multiply<kChained>(buffer, stage, with_widener);
     }
   }
 
@@ -112,7 +137,7 @@ class Pipeline {
     weights_.fetch(k, work_.k_end, codes);
     activations_.fetch(k, work_.k_end);
     if constexpr (C::kHasTokenScales) token_scales_.fetch(k, work_.k_end);
-    row_scales_.fetch(k, work_.k_end);
+    column_scales_.fetch(k, work_.k_end);
     if constexpr (C::kHasZeros) zeros_.fetch(k, work_.k_end);
   }
 
@@ -130,7 +155,7 @@ class Pipeline {
       activations_.commit(buffer.activations, [](const Chunk& chunk) { return chunk; });
     }
     if constexpr (C::kHasTokenScales) token_scales_.commit(buffer.token_scales);
-    row_scales_.commit(buffer.row_scales);
+    column_scales_.commit(buffer.column_scales);
     if constexpr (C::kHasZeros) zeros_.commit(buffer.zeros);
   }
 
@@ -138,7 +163,7 @@ class Pipeline {
   CK_DEVICE void add_across_waves() {
     const int lane = C::wave_n() * kWaveSize + lane_id();
     const auto sum = [&](int slot) -> float& {
-      return multiplier_.sums.tokens[slot / Sums::kLaneRows].value[slot % Sums::kLaneRows];
+      return multiplier_.sums.tokens[slot / Sums::kLaneColumns].value[slot % Sums::kLaneColumns];
     };
     block_barrier();  // the exchange lies over the buffers
     if (C::wave_k() > 0) {
@@ -164,7 +189,7 @@ class Pipeline {
   ActivationStage<C> activations_;
   Weights weights_;
   typename Buffer::TokenScales token_scales_;
-  typename Buffer::RowScales row_scales_;
+  typename Buffer::ColumnScales column_scales_;
   typename Buffer::Zeros zeros_;
   Multiplier<C> multiplier_;
 };

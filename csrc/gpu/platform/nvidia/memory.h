@@ -1,4 +1,4 @@
-// Hints about global memory. None changes a result.
+// The hints of platform/memory.h on NVIDIA.
 #pragma once
 
 #include <cstdint>
@@ -29,8 +29,7 @@ CK_DEVICE Words<kCount> load_streaming(const uint8_t* address) {
   return bit_cast<Words<kCount>>(__ldcs(reinterpret_cast<const Vector*>(address)));
 }
 
-// Safe before wait_for_prior_kernel(). `address` and `bytes` are multiples of 16. Does nothing
-// before sm_90.
+// Does nothing before sm_90.
 CK_DEVICE void prefetch_l2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
