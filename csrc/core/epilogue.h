@@ -15,6 +15,12 @@ CK_HOST_DEVICE BlockValues left_for_epilogue(const BlockValues& scale) {
 inline constexpr float kNoScale = 1.0F;
 inline constexpr float kNoBias = 0.0F;
 
+// One factor of ColumnTerms::scale.
+CK_HOST_DEVICE float outer_scale_of(const GemmProblem& problem, int column) {
+  const BlockValues& outer = problem.outer_scale;
+  return outer.present() ? static_cast<const float*>(outer.data)[outer.index(column, 0)] : kNoScale;
+}
+
 // What the sums of one output column share. Under split-K only one slice has the bias.
 struct ColumnTerms {
   float scale = kNoScale;

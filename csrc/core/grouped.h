@@ -30,6 +30,9 @@ struct GroupedProblem {
   const int32_t* offsets = nullptr;  // contiguous, on the device
   int experts = 0;                   // at least 1
   ExpertStrides strides;
+  // If set, row i of the problem is row a_rows[i] of `a` and `a_scale`. On the device; m entries,
+  // each below a.stored_rows. Those after the last expert's are never read.
+  const int32_t* a_rows = nullptr;
 
   // All m rows against this expert's weights.
   [[nodiscard]] CK_HOST_DEVICE GemmProblem with_expert(int expert) const {

@@ -68,7 +68,7 @@ DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
 }
 
 ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu) {
-  if (gpu.wgmma && !problem.first.outer_scale.present()) {
+  if (gpu.wgmma && !problem.first.outer_scale.present() && problem.a_rows == nullptr) {
     if (const auto fp8 = hopper::best_plan(problem, *gpu.wgmma)) return *fp8;
   }
   return tile::plan_groups(problem, gpu.info);

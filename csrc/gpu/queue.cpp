@@ -31,10 +31,6 @@ constexpr bool kHasWgmma = false;
   return forced;
 }
 
-void refuse_outer_scale(const GemmProblem& problem) {
-  if (problem.outer_scale.present()) throw std::runtime_error("torch_ck: outer_scale needs a CPU");
-}
-
 }  // namespace
 
 Gpu Queue::gpu() const {
@@ -48,7 +44,6 @@ Gpu Queue::gpu() const {
 }
 
 void Queue::run(const GemmProblem& problem) const {
-  refuse_outer_scale(problem);
   const Gpu card = gpu();
   thread_local PlanCache plans;
   const DensePlan& chosen = plans.plan(problem, device, card);
@@ -64,7 +59,6 @@ void Queue::run(const GemmProblem& problem) const {
 }
 
 void Queue::run(const GroupedProblem& problem) const {
-  refuse_outer_scale(problem.first);
   const Gpu card = gpu();
   const ExpertsPlan chosen = plan(problem, card);
   if (const auto* groups = std::get_if<tile::GroupedPlan>(&chosen)) {
@@ -75,7 +69,6 @@ void Queue::run(const GroupedProblem& problem) const {
 }
 
 void Queue::run(std::span<const GemmProblem> problems) const {
-  refuse_outer_scale(problems.front());
   const DeviceInfo& info = device_info(device);
   const tile::ListPlan chosen = tile::plan_list(problems, info);
   run_plan(chosen, problems, info, scratch(workspace_bytes(chosen)).get(), stream);

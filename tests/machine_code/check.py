@@ -53,7 +53,7 @@ PROCESSORS = {
 
 
 def waves_per_simd(metadata, processor):
-    granules = math.ceil(metadata["vgpr_count"] / processor.register_granule)
+    granules = math.ceil(max(metadata["vgpr_count"], 1) / processor.register_granule)
     room = min(processor.waves, processor.registers // (granules * processor.register_granule))
     block_waves = metadata["max_flat_workgroup_size"] // metadata["wavefront_size"]
     by_lds = processor.lds_kib * 1024 // max(metadata["group_segment_fixed_size"], 1)

@@ -193,7 +193,8 @@ class CaseList {
     add_grouped(
         {.gemm = draw({.m = 9, .n = 20, .k = 256 + least_k_, .b = kPreshuffled, .split_k = 2}),
          .offsets = {2, 2, 7},
-         .blocks = 3});
+         .blocks = 3,
+         .gathers = true});
     add_list(draw(kListMode),
              {{.m = 3, .n = 17, .k = least_k_},
               {.m = tokens + 1, .n = 16, .k = 128 + least_k_},
@@ -336,8 +337,13 @@ class CaseList {
     }
     if (single_terms || tiny || spec.batch_invariant) return;
     spec.out_format = random_.among({kFloat32, kBFloat16, kFloat16});
-    // Large zero points could overflow float16.
-    if (spec.b_zero && spec.out_format == kFloat16) spec.out_format = kFloat32;
+    // Large zero points and Gaussian data could overflow float16.
+    if ((spec.b_zero || spec.data == Data::kGaussian) && spec.out_format == kFloat16)
+      spec.out_format = kFloat32;
+    spec.outer_scale.reset();
+    if (random_.between(0, 2) == 0) {
+      spec.outer_scale = {.row_shift = random_.among<uint8_t>({0, kWholeAxis})};
+    }
     spec.bias.reset();
     if (random_.between(0, 2) != 0) {
       spec.bias = {.format = random_.among({kFloat32, kBFloat16, kFloat16}), .row_shift = 0};

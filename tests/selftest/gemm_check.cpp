@@ -12,12 +12,12 @@ namespace torch_ck::gpu::selftest {
 namespace {
 
 std::string compare_element(const GemmSpec& spec, bool exact_sums, double got, const double* a,
-                            const double* b, double bias) {
+                            const double* b, double outer_scale, double bias) {
   double expected = bias;
   double squares = bias * bias;
   double magnitudes = std::abs(bias);
   for (int i = 0; i < spec.k; ++i) {
-    const double term = a[i] * b[i];
+    const double term = a[i] * b[i] * outer_scale;
     expected += term;
     squares += term * term;
     magnitudes += std::abs(term);
@@ -106,8 +106,9 @@ std::string name_of(const GemmSpec& spec) {
               kData[static_cast<int>(spec.data)], " ", spec.m, "x", spec.n, "x", spec.k,
               " a=", name_of(spec.a), " b=", name_of(spec.b), name_of("a_scale", spec.a_scale),
               name_of("b_scale", spec.b_scale), spec.b_zero ? " b_zero" : "",
-              spec.bias ? " bias" : "", " out=", name_of(spec.out_format), "+", spec.out_padding,
-              " split_k=", spec.split_k, spec.small_panels ? " panels" : "",
+              spec.bias ? " bias" : "", name_of("outer_scale", spec.outer_scale),
+              " out=", name_of(spec.out_format), "+", spec.out_padding, " split_k=", spec.split_k,
+              spec.small_panels ? " panels" : "",
               spec.batch_invariant ? " edge:batch-invariant" : "");
 }
 
@@ -115,7 +116,7 @@ bool is_runnable(const GemmSpec& spec, Architecture architecture) {
   // The planner looks at addresses, but never through them.
   alignas(256) static uint8_t memory[256];
   const GemmProblem problem = describe(spec, {memory + spec.a.offset, memory + spec.b.offset,
-                                              memory, memory, memory, memory, memory});
+                                              memory, memory, memory, memory, memory, memory});
   return !spec.kernel || can_run(*spec.kernel, problem, architecture);
 }
 
@@ -148,9 +149,9 @@ std::string compare(const GemmSpec& spec, TileKernel kernel, Architecture archit
     const double got = value_of(spec.out_format, code);
     std::string fault;
     if (const GemmData* weights = weights_of(row)) {
-      fault =
-          compare_element(spec, exact_sums, got, a.values.data() + row * spec.k,
-                          weights->b.values.data() + column * spec.k, weights->bias.at(column, 0));
+      fault = compare_element(spec, exact_sums, got, a.values.data() + row * spec.k,
+                              weights->b.values.data() + column * spec.k,
+                              weights->outer_scale.at(column, 0), weights->bias.at(column, 0));
     } else if (code != 0) {
       fault = text(got, ", expected 0");
     }

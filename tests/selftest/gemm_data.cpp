@@ -166,6 +166,7 @@ GemmProblem describe(const GemmSpec& spec, const Addresses& at) {
           .b_scale = describe(spec.b_scale, spec.n, spec.k, at.b_scale),
           .b_zero = describe(spec.b_zero, spec.n, spec.k, at.b_zero),
           .bias = describe(spec.bias, spec.n, 1, at.bias),
+          .outer_scale = describe(spec.outer_scale, spec.n, 1, at.outer_scale),
           .out = {at.out, spec.n + spec.out_padding, spec.out_format},
           .split_k = spec.split_k,
           .batch_invariant = spec.batch_invariant};
@@ -193,6 +194,8 @@ GemmData::GemmData(const GemmSpec& spec, Random& random)
       b_zero(spec.b_zero, spec.n, spec.k, 8,
              [&](int, int) { return random.between(0, random.among({16, 16, 16, 255})); }),
       bias(spec.bias, spec.n, 1, 0, [&](int, int) { return random.between(-9, 9); }),
+      outer_scale(spec.outer_scale, spec.n, 1, 1,
+                  [&](int, int) { return random.among({-1.0, -0.5, 0.25}); }),
       a(draw_matrix(spec.a, pattern_of(spec.data, false), spec.m, spec.k, a_scale,
                     Values({}, spec.m, spec.k, 8, {}), random)),
       b(draw_matrix(spec.b, pattern_of(spec.data, true), spec.n, spec.k, b_scale, b_zero, random)) {
@@ -214,7 +217,8 @@ DeviceGemm::DeviceGemm(const GemmSpec& spec, const GemmData& data) : out_(untouc
                 upload(data.b_scale.bytes()),
                 upload(data.b_zero.bytes()),
                 upload(data.bias.bytes()),
-                out_.data()};
+                out_.data(),
+                upload(data.outer_scale.bytes())};
 }
 
 }  // namespace torch_ck::gpu::selftest

@@ -58,6 +58,7 @@ struct GemmSpec {
   std::optional<ValuesSpec> b_scale;
   std::optional<ValuesSpec> b_zero;
   std::optional<ValuesSpec> bias;
+  std::optional<ValuesSpec> outer_scale;
   Format out_format = Format::kFloat32;
   int out_padding = 0;  // elements after each row
   int split_k = 1;
@@ -77,6 +78,7 @@ struct Addresses {
   const void* b_zero;
   const void* bias;
   void* out;
+  const void* outer_scale;
 };
 
 GemmProblem describe(const GemmSpec& spec, const Addresses& at);
@@ -115,6 +117,7 @@ struct GemmData {
   Values b_scale;
   Values b_zero;
   Values bias;
+  Values outer_scale;
   Matrix a;
   Matrix b;
 };

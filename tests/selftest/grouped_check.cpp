@@ -66,6 +66,22 @@ void spoil_rows(const GemmSpec& spec, int first_row, Bytes& a) {
   std::fill(a.begin() + first, a.end(), is_fp8(format) ? code_of(format, NAN) : kJunk);
 }
 
+Bytes bytes_of(const std::vector<int32_t>& numbers) {
+  const auto* first = reinterpret_cast<const uint8_t*>(numbers.data());
+  return {first, first + sizeof(int32_t) * numbers.size()};
+}
+
+// Draws a_rows among the first `rows`, with repeats, and moves the values of `a` to match.
+Bytes gather(int k, int rows, Matrix& a, Random& random) {
+  const std::vector<double> stored = a.values;
+  std::vector<int32_t> a_rows(rows);
+  for (int row = 0; row < rows; ++row) {
+    a_rows[row] = random.between(0, rows - 1);
+    std::copy_n(&stored[a_rows[row] * k], k, &a.values[row * k]);
+  }
+  return bytes_of(a_rows);
+}
+
 TileKernel run(const GroupedSpec& spec, const GroupedProblem& problem, const DeviceInfo& device) {
   if (!spec.gemm.kernel) {
     const Buffer workspace(Bytes(tile::workspace_bytes(problem, device), kJunk));
@@ -111,7 +127,8 @@ std::string name_of(const GroupedSpec& spec) {
   for (size_t i = 0; i < std::min(spec.offsets.size(), kMostNamed); ++i) {
     name += text(i == 0 ? "" : ",", spec.offsets[i]);
   }
-  return text(name, spec.offsets.size() > kMostNamed ? ",..." : "", " gap=", spec.gap);
+  return text(name, spec.offsets.size() > kMostNamed ? ",..." : "", " gap=", spec.gap,
+              spec.gathers ? " gathered" : "");
 }
 
 std::string name_of(const ListSpec& spec) {
@@ -136,16 +153,20 @@ std::string check(const GroupedSpec& spec, const DeviceInfo& device, uint64_t se
   const Stack b_scale = stack_of(gemm.b_scale, &GemmData::b_scale);
   const Stack b_zero = stack_of(gemm.b_zero, &GemmData::b_zero);
   const Stack bias = stack_of(gemm.bias, &GemmData::bias);
-  const auto* offset_bytes = reinterpret_cast<const uint8_t*>(spec.offsets.data());
-  const Buffer offsets(Bytes(offset_bytes, offset_bytes + sizeof(int32_t) * spec.offsets.size()));
+  const Stack outer_scale = stack_of(gemm.outer_scale, &GemmData::outer_scale);
+  const Buffer offsets(bytes_of(spec.offsets));
+  const Buffer a_rows(spec.gathers ? gather(gemm.k, std::ssize(expert_of), tokens.a, random)
+                                   : Bytes{});
   const DeviceGemm dense(gemm, tokens);
   const Addresses& at = dense.addresses();
   const GroupedProblem problem = {
-      .first = describe(
-          gemm, {at.a, b.data(), at.a_scale, b_scale.data(), b_zero.data(), bias.data(), at.out}),
+      .first = describe(gemm, {at.a, b.data(), at.a_scale, b_scale.data(), b_zero.data(),
+                               bias.data(), at.out, outer_scale.data()}),
       .offsets = reinterpret_cast<const int32_t*>(offsets.data()),
       .experts = static_cast<int>(spec.offsets.size()),
-      .strides = {b.stride(), b_scale.stride(), b_zero.stride(), bias.stride()}};
+      .strides = {b.stride(), b_scale.stride(), b_zero.stride(), bias.stride(),
+                  outer_scale.stride()},
+      .a_rows = reinterpret_cast<const int32_t*>(a_rows.data())};
 
   const TileKernel kernel = run(spec, problem, device);
   const Bytes result = dense.result();

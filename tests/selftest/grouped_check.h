@@ -15,8 +15,9 @@ namespace torch_ck::gpu::selftest {
 struct GroupedSpec {
   GemmSpec gemm;
   std::vector<int32_t> offsets;
-  int64_t gap = 0;  // between experts: bytes of weights, and elements of the rest
-  int blocks = 0;   // or the planner's; needs gemm.kernel
+  int64_t gap = 0;       // between experts: bytes of weights, and elements of the rest
+  int blocks = 0;        // or the planner's; needs gemm.kernel
+  bool gathers = false;  // through a_rows
 };
 
 struct ListSpec {

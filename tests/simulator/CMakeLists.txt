@@ -34,7 +34,9 @@ function(simulate target architecture wave_size)
   add_executable(simulate_${target} device.cpp ${kernels})
   target_compile_definitions(simulate_${target} PRIVATE ${ARGN} SIMULATED_TARGET="${target}"
                              SIMULATED_ARCHITECTURE=${architecture} SIMULATED_WAVE_SIZE=${wave_size})
-  target_compile_options(simulate_${target} PRIVATE ${sanitizers} -O1 -gline-tables-only
+  # Unrolling the loops as the GPUs do would take most of the build time.
+  target_compile_options(simulate_${target} PRIVATE -mllvm -pragma-unroll-threshold=1
+                         ${sanitizers} -O1 -gline-tables-only
                          -fno-strict-aliasing -Wno-ignored-attributes -Wno-pass-failed -Wno-psabi)
   target_link_options(simulate_${target} PRIVATE ${sanitizers})
   target_link_libraries(simulate_${target} PRIVATE ck_simulator ck_selftest ck_planners)

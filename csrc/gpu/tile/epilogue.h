@@ -54,9 +54,10 @@ struct alignas(16) EpilogueTerms {
       }
       const int i = first + lane_id();
       const uint32_t index =
-          is_token ? clamped_token(work, i)
+          is_token ? row_of_token(work, i)
                    : clamped_column(problem.b, work, i - (is_bias ? kBiases : kColumnScales));
-      values[i] = source.at(static_cast<int>(index), 0, is_bias ? kNoBias : kNoScale);
+      const float outer = is_token || is_bias ? kNoScale : outer_scale_of(problem, index);
+      values[i] = source.at(static_cast<int>(index), 0, is_bias ? kNoBias : kNoScale) * outer;
     }
   }
 };

@@ -2,6 +2,7 @@
 #include "gpu/tile/gemm.h"
 
 #include <array>
+#include <type_traits>
 #include <utility>
 
 #include "gpu/platform/runtime.h"
@@ -26,14 +27,19 @@ struct OnThisGpu {
 };
 
 template <Recipe kRecipe, TileShape kShape>
+using MainLoop = std::conditional_t<kRecipe == Recipe::kGeneral, GeneralLoop<kShape>,
+                                    DoubleBufferedLoop<Config<kRecipe, kShape>>>;
+
+template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
   const Job job = Scheduler<kShape>::job_of(schedule, task);
-  const Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
-  if constexpr (kRecipe == Recipe::kGeneral) {
-    GeneralKernel<kShape>::run(job.problem, work);
-  } else {
-    DoubleBufferedLoop<Config<kRecipe, kShape>>(job.problem, work).run();
-  }
+  Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
+  work.a_rows = schedule.experts.a_rows;
+
+  MainLoop<kRecipe, kShape> loop(job.problem, work);
+  loop.start();
+  // AMD lacks the scalar registers to hold all of the problem, so it is read once more.
+  loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
 }
 
 // A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up

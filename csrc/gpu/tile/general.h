@@ -11,7 +11,7 @@
 namespace torch_ck::gpu::tile {
 
 template <TileShape kShape>
-class GeneralKernel {
+class GeneralLoop {
   static constexpr Math kMath = Math::kBFloat16;
   static constexpr int kSide = kShape.m;
   static constexpr int kDepth = kShape.depth;
@@ -48,6 +48,7 @@ class GeneralKernel {
 
   struct Shared {
     Side sides[2];
+    uint32_t a_rows[kSide];
     EpilogueTerms<kSide, kSide, true> terms;
   };
 
@@ -116,11 +117,11 @@ class GeneralKernel {
     const auto elements = static_cast<int>(lesser<uint32_t>(work.k_end - k, kStep));
 #pragma unroll 1
     for (int row = thread_id() / kSteps; row < kSide; row += kRowStep) {
+      const uint32_t a_row = shared<Shared>().a_rows[row];
       const uint8_t* data =
-          is_weight ? weight_row(operand, work, row) : token_row(operand, work, row);
+          is_weight ? weight_row(operand, work, row) : operand.data + a_row * operand.row_stride;
       const Step codes = load_step(operand, data, k, elements);
-      const auto index = static_cast<int>(is_weight ? clamped_column(operand, work, row)
-                                                    : clamped_token(work, row));
+      const auto index = static_cast<int>(is_weight ? clamped_column(operand, work, row) : a_row);
       const auto group_k = static_cast<int>(k);
       side.scales[step][row] = scale.varies_along_k() ? scale.at(index, group_k, 1) : 1.0F;
       uint32_t zero = kInt4DefaultZero;
@@ -165,13 +166,23 @@ class GeneralKernel {
   }
 
  public:
-  static CK_DEVICE void run(const GemmProblem& problem, const Work& work) {
-    auto& [sides, terms] = shared<Shared>();
+  CK_DEVICE GeneralLoop(const GemmProblem& problem, const Work& work)
+      : problem_(problem), work_(work) {}
+
+  CK_DEVICE void start() const {
+    auto& sides = shared<Shared>().sides;
     release_next_kernel();
-    if (bits_of(problem.a.format) <= 8) sides[0].table.fill(problem.a.format, kThreads);
-    if (bits_of(problem.b.format) <= 8) sides[1].table.fill(problem.b.format, kThreads);
+    if (bits_of(problem_.a.format) <= 8) sides[0].table.fill(problem_.a.format, kThreads);
+    if (bits_of(problem_.b.format) <= 8) sides[1].table.fill(problem_.b.format, kThreads);
     wait_for_prior_kernel();
-    terms.fill(problem, work, kThreads);
+    if (thread_id() < kSide)
+      shared<Shared>().a_rows[thread_id()] = row_of_token(work_, thread_id());
+    shared<Shared>().terms.fill(problem_, work_, kThreads);
+  }
+
+  CK_DEVICE void run(const GemmProblem& problem) const {
+    const Work& work = work_;
+    auto& [sides, a_rows, terms] = shared<Shared>();
     block_barrier();
 
     const int a_planes = problem.a.format == Format::kFloat16 ? 2 : 1;
@@ -193,6 +204,10 @@ class GeneralKernel {
     }
     sums.store(terms, problem.b.permutation, work, wave_id() * kTileRows);
   }
+
+ private:
+  const GemmProblem& problem_;
+  const Work& work_;
 };
 
 }  // namespace torch_ck::gpu::tile

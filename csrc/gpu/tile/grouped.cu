@@ -114,7 +114,7 @@ void run_launch(const ListLaunch& plan, std::span<const GemmProblem> problems,
 void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream) {
   const GemmProblem& first = problem.first;
-  const Experts experts{problem.offsets, problem.experts, problem.strides};
+  const Experts experts{problem.offsets, problem.experts, problem.strides, problem.a_rows};
   for_each_panel(plan.tiles, first, device.architecture, workspace, [&](const Panel& panel) {
     const Schedule schedule{
         .job = {first, panel}, .blocks = static_cast<uint32_t>(plan.blocks), .experts = experts};

@@ -44,6 +44,7 @@ struct Experts {
   const int32_t* offsets = nullptr;
   int count = 0;
   ExpertStrides strides;
+  const int32_t* a_rows = nullptr;
 };
 
 // What every GEMM kernel takes.

@@ -36,6 +36,7 @@ struct Work {
   Output out;
   int64_t out_origin;  // the index in `out` that token 0, column 0 would have
   bool adds_bias;
+  const int32_t* a_rows;  // see GroupedProblem
 };
 
 // Kernels walk permuteN weights with the repeats of each 16 columns next to each other, so that one
@@ -62,8 +63,9 @@ struct TileOrder {
 };
 
 // Columns and tokens past the end repeat the last one. Their results are never stored.
-CK_DEVICE uint32_t clamped_token(const Work& work, int token) {
-  return lesser(work.first_token + token, work.token_end - 1);
+CK_DEVICE uint32_t row_of_token(const Work& work, int token) {
+  const uint32_t clamped = lesser(work.first_token + token, work.token_end - 1);
+  return work.a_rows == nullptr ? clamped : work.a_rows[clamped];
 }
 
 CK_DEVICE uint32_t clamped_column(const Operand& b, const Work& work, int position) {
@@ -76,7 +78,7 @@ CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int posi
 }
 
 CK_DEVICE const uint8_t* token_row(const Operand& a, const Work& work, int token) {
-  return a.data + clamped_token(work, token) * a.row_stride;
+  return a.data + row_of_token(work, token) * a.row_stride;
 }
 
 // The MI300 and MI350 deal blocks in turn to eight dies, each with an L2 cache of its own.

@@ -50,24 +50,25 @@ class DoubleBufferedLoop {
         activations_(problem.a, work),
         weights_(problem.b, work),
         token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
-                      [&](int token) { return clamped_token(work, token); }),
+                      [&](int token) { return row_of_token(work, token); }),
         column_scales_(
             problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
             [&](int i) { return clamped_column(problem.b, work, i * C::kColumnsPerScale); }),
         zeros_(problem.b_zero, problem.b_zero.present(),
                [&](int column) { return clamped_column(problem.b, work, column); }) {}
 
-  CK_DEVICE void run() {
+  CK_DEVICE void start() {
     constexpr uint32_t kAhead = C::kTileM > 16 ? 0 : kPrefetchWeights / C::kTileN;
     release_next_kernel();
     if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, kAhead);
     fill_constants();
     wait_for_prior_kernel();
+    fetch(work_.k_begin);
+  }
 
-    Codes codes;
-    fetch(work_.k_begin, codes);
-    shared_.terms.fill(problem_, work_, C::kThreads, kHardwareScales);
-    choose_main_loop(codes);
+  CK_DEVICE void run(const GemmProblem& problem) {
+    shared_.terms.fill(problem, work_, C::kThreads, kHardwareScales);
+    choose_main_loop();
     multiplier_.restore_magnitude();
 
     if constexpr (C::kWavesK > 1) add_across_waves();
@@ -96,45 +97,44 @@ class DoubleBufferedLoop {
 
   // Each choice here costs a copy of the main loop. That pays where few tokens leave widening most
   // of the work, and where a choice inside the loop would make the compiler copy the sums.
-  CK_DEVICE void choose_main_loop(Codes& codes) {
+  CK_DEVICE void choose_main_loop() {
     const auto any_format = [&](auto use) {
       Multiplier<C>::with_widener(problem_, shared_.tables[0], use);
     };
     if constexpr (C::kTileM <= 16 && !C::kMicroscaled) {
-      any_format([&](auto widen) { main_loop<false>(codes, [&](auto use) { use(widen); }); });
+      any_format([&](auto widen) { main_loop<false>([&](auto use) { use(widen); }); });
     } else if constexpr (C::kWidensBytes && !C::kHasTokenScales) {
       if (problem_.b_scale.varies_along_k() || problem_.k > longest_chain(kArchitecture)) {
-        main_loop<false>(codes, any_format);
+        main_loop<false>(any_format);
       } else {
-        main_loop<true>(codes, any_format);
+        main_loop<true>(any_format);
       }
     } else {
-      main_loop<false>(codes, any_format);
+      main_loop<false>(any_format);
     }
   }
 
-  // `codes` are those of the first stage.
   template <bool kChained, typename WithWidener>
-  CK_DEVICE void main_loop(Codes& codes, WithWidener with_widener) {
+  CK_DEVICE void main_loop(WithWidener with_widener) {
     int parity = 0;
 #pragma unroll 1
     for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kTileK, parity ^= 1) {
       Buffer& buffer = shared_.buffers[parity];
       commit(buffer);
-      WaveStage<C> stage{.codes = codes, .left = work_.k_end - k};
+      WaveStage<C> stage{.codes = codes_, .left = work_.k_end - k};
       if constexpr (C::kScaling == Scaling::kFolded) {
         stage.scales_are_usual = column_scales_.are_usual();
       }
       // A fetch past the end is harmless, and to a large tile cheaper than a branch.
-      if (C::kTileM > 16 || k + C::kTileK < work_.k_end) fetch(k + C::kTileK, codes);
+      if (C::kTileM > 16 || k + C::kTileK < work_.k_end) fetch(k + C::kTileK);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
       multiplier_.template multiply<kChained>(buffer, stage, with_widener);
     }
   }
 
-  CK_DEVICE void fetch(uint32_t k, Codes& codes) {
-    weights_.fetch(k, work_.k_end, codes);
+  CK_DEVICE void fetch(uint32_t k) {
+    weights_.fetch(k, work_.k_end, codes_);
     activations_.fetch(k, work_.k_end);
     if constexpr (C::kHasTokenScales) token_scales_.fetch(k, work_.k_end);
     column_scales_.fetch(k, work_.k_end);
@@ -188,6 +188,7 @@ class DoubleBufferedLoop {
   Shared& shared_;
   ActivationStage<C> activations_;
   Weights weights_;
+  Codes codes_;  // of the next stage
   typename Buffer::TokenScales token_scales_;
   typename Buffer::ColumnScales column_scales_;
   typename Buffer::Zeros zeros_;

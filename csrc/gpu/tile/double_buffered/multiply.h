@@ -76,7 +76,7 @@ class Multiplier {
   // `with_widener` is as above, or has made its choice already.
   template <bool kChained, typename WithWidener>
   CK_DEVICE void multiply(const Buffer& buffer, const Stage& stage, WithWidener with_widener) {
-    if constexpr (C::kScaling == Scaling::kFolded) return multiply_folded(buffer, stage);
+    if constexpr (C::kScaling == Scaling::kFolded) multiply_folded(buffer, stage);
 #pragma unroll
     for (int i = 0; i < C::kSteps && !is_past(i, stage.left); ++i) {
       const Codes& codes = stage.codes.steps[i];
