@@ -13,14 +13,14 @@ struct Card {
 using enum Architecture;
 constexpr hopper::Device kH100{.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 constexpr std::array<Card, 10> kCards = {{
-    {"gfx90a", {{kGfx90a, 104}}},    // MI250
-    {"gfx942", {{kGfx942, 304}}},    // MI300X
-    {"gfx950", {{kGfx950, 256}}},    // MI355X
-    {"gfx1100", {{kGfx11, 48}}},     // RX 7900 XTX
-    {"gfx1201", {{kGfx12, 32}}},     // RX 9070 XT
-    {"gfx1250", {{kGfx1250, 256}}},  // the count is a guess
-    {"sm_80", {{kSm80, 108}}},       // A100
-    {"sm_89", {{kSm89, 142}}},       // L40
+    {"gfx90a", {{kGfx90a, 104}}},     // MI250
+    {"gfx942", {{kGfx942, 304, 8}}},  // MI300X
+    {"gfx950", {{kGfx950, 256, 8}}},  // MI355X
+    {"gfx1100", {{kGfx11, 48}}},      // RX 7900 XTX
+    {"gfx1201", {{kGfx12, 32}}},      // RX 9070 XT
+    {"gfx1250", {{kGfx1250, 256}}},   // the count is a guess
+    {"sm_80", {{kSm80, 108}}},        // A100
+    {"sm_89", {{kSm89, 142}}},        // L40
     {"sm_90", {{kSm90, 132}, kH100}},
     {"sm_120", {{kSm89, 170}}},  // RTX 5090
 }};

@@ -23,6 +23,7 @@ enum class Architecture : uint8_t {
 struct DeviceInfo {
   Architecture architecture = Architecture::kSm90;
   int processors = 0;  // SMs or CUs
+  int dies = 1;        // each with an L2 cache of its own; blocks are dealt to them in turn
 };
 
 // What a matrix instruction takes. kFp8 and kBf8 are the GPU's own e4m3 and e5m2.
