@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from timing import Contender, copy_count
 from torch import Tensor
-from workload import SCHEMES, Workload
+from workload import BLOCK, SCHEMES, Workload
 
 import torch_ck
 
@@ -33,6 +33,8 @@ def ours(work: Workload, layout: str = "preshuffled", gemm: Callable | None = No
         permute_n, pad = layout == "permute-n", weight.n % 16 != 0
         b = weight.copies(layout, lambda: torch_ck.preshuffle(weight.q, permute_n, pad=pad))
         options = {"n": weight.n} if pad else {}
+    if weight.scheme.weight_block[0] > 1 and weight.scheme.weight_block != BLOCK:
+        options["block_size"] = weight.scheme.weight_block
     scales, zeros = weight.scales(), weight.zeros()
     keywords = [options | {"b_zero": zero} for zero in zeros] if zeros else [options] * len(b)
     return Contender(lambda i: gemm(a, b[i], a_scale, scales[i], **keywords[i]), len(b))

@@ -23,6 +23,8 @@ import torch
 from contenders import BASELINE, OURS, Builder
 from workload import Weight, Workload
 
+import torch_ck
+
 Shape = tuple[int, int]
 
 NAMED_SHAPES = {
@@ -71,6 +73,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--model", help="take the shapes from this Hugging Face id or folder")
     add("--m", nargs="+", type=int, default=[1, 16, 64, 128, 512, 4096])
     add("--modes", nargs="+", choices=["gemm", "between", "layer", "host"], default=["gemm"])
+    add("--batch-invariant", action="store_true", help="time that too")
     options = parser.parse_args(words)
     if min(*options.m, options.rounds) < 1:
         parser.error("--m and --rounds must be 1 or more")
@@ -91,6 +94,9 @@ def line_up(weight: Weight, mode: str, options: argparse.Namespace) -> dict[str,
     ours: dict[str, Builder] = {OURS: contenders.ours}
     for layout in options.layouts:
         ours[f"{OURS}-{layout}"] = functools.partial(contenders.ours, layout=layout)
+    if options.batch_invariant:
+        gemm = functools.partial(torch_ck.quant_gemm, batch_invariant=True)
+        ours[f"{OURS}-invariant"] = functools.partial(contenders.ours, gemm=gemm)
     if mode == "host":
         ours[f"{OURS}-op"] = functools.partial(contenders.ours, gemm=torch.ops.ck.quant_gemm)
     others = contenders.peers(weight.scheme_name, weight.device) | {BASELINE: contenders.bf16}

@@ -24,6 +24,7 @@ class Scheme:
     scale_dtype: torch.dtype = torch.float32
     zero_points: bool = False
     input_dtype: torch.dtype = torch.bfloat16
+    activation_scale_dtype: torch.dtype = torch.float32
 
 
 INT4 = Scheme("int4", GROUP, scale_dtype=torch.bfloat16)
@@ -43,6 +44,7 @@ SCHEMES = {
     "int4-64-zeros": replace(INT4, weight_block=(1, 64), zero_points=True),
     "int4-32-zeros": replace(INT4, weight_block=(1, 32), zero_points=True),
     "mxfp4": MXFP4,
+    "nvfp4": Scheme("fp4", (1, 16), scale_dtype=torch.float8_e4m3fn),
     "fp8-block-a16": Scheme("fp8", BLOCK),
     "fp8-row-a16": Scheme("fp8", ROW),
     "int8-row-a16": Scheme("int8", ROW),
@@ -59,7 +61,7 @@ SCHEMES = {
 def element_type(name: str, device: torch.device) -> Any:
     """What quantize takes for a format. FP8 is the kind that the device computes in."""
     if name != "fp8":
-        return torch.int8 if name == "int8" else name
+        return name if name in ("int4", "fp4") else getattr(torch, name)
     is_amd = device.type == "cuda" and torch.version.hip
     is_mi300 = is_amd and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx942")
     return torch.float8_e4m3fnuz if is_mi300 else torch.float8_e4m3fn
@@ -74,8 +76,16 @@ def gaussian(rows: int, k: int, device: torch.device) -> Tensor:
 class Weight:
     """One quantized weight, and the copies that contenders rotate through at every M."""
 
-    def __init__(self, name: str, n: int, k: int, device: torch.device, rotated_bytes: int) -> None:
-        self.scheme_name, self.scheme = name, SCHEMES[name]
+    def __init__(
+        self,
+        name: str,
+        n: int,
+        k: int,
+        device: torch.device,
+        rotated_bytes: int,
+        scheme: Scheme | None = None,
+    ) -> None:
+        self.scheme_name, self.scheme = name, scheme or SCHEMES[name]
         self.n, self.k, self.device = n, k, device
         self.rotated_bytes = rotated_bytes
         block = self.scheme.weight_block
@@ -136,7 +146,9 @@ class Workload:
         self.a, self.a_scale, self.values = self.x, None, self.x.float()
         if block := weight.scheme.activation_block:
             dtype = element_type(weight.scheme.activations, weight.device)
-            self.a, self.a_scale = torch_ck.quantize(self.x, dtype, block)
+            self.a, self.a_scale = torch_ck.quantize(
+                self.x, dtype, block, scale_dtype=weight.scheme.activation_scale_dtype
+            )
             self.values = torch_ck.dequantize(self.a, self.a_scale, block)
 
     @property

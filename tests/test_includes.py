@@ -15,9 +15,9 @@ MAY_INCLUDE = {
     "gpu/quantize": KERNELS,
     "gpu/mhc": KERNELS,
     "gpu/tile": KERNELS,
-    "gpu/hopper": (*KERNELS, "gpu/hopper/fp8"),
+    "gpu/hopper": (*KERNELS, "gpu/hopper/fp8", "gpu/hopper/mixed"),
     "gpu/hopper/fp8": (*KERNELS, "gpu/hopper"),
-    "gpu/hopper/mixed": (*KERNELS, "gpu/hopper", "gpu/hopper/fp8"),
+    "gpu/hopper/mixed": (*KERNELS, "gpu/hopper"),
 }
 MAY_INCLUDE["gpu"] = tuple(name for name in MAY_INCLUDE if name != "cpu")
 MAY_INCLUDE["ops"] = ("core", "cpu", "gpu")

@@ -1,5 +1,5 @@
 # The planners need no GPU toolchain.
-file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp hopper/*/*.cpp)
+file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp hopper/*.cpp hopper/*/*.cpp)
 add_library(ck_planners STATIC dispatch.cpp ${planners})
 
 # The same kernels become two libraries. A source has one language in a folder, hence two folders.

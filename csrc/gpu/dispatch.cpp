@@ -25,24 +25,28 @@ constexpr std::array<Card, 10> kCards = {{
     {"sm_120", {{kSm89, 170}}},  // RTX 5090
 }};
 
-std::string tile_name(int m, int n) { return std::to_string(m) + "x" + std::to_string(n); }
-
-KernelChoice choice_of(const hopper::Plan& plan) {
-  const hopper::Tile& tile = hopper::kTiles[plan.tile];
-  return {"wgmma",
-          (tile.decode ? "fp8/decode/" : "fp8/prefill/") + tile_name(tile.tokens, tile.channels),
-          plan.slices};
-}
-
-KernelChoice choice_of(const hopper::mixed::Plan& plan) {
-  return {"wgmma", "mixed/" + tile_name(plan.tokens(), hopper::mixed::kChannels), plan.slices};
-}
+KernelChoice choice_of(const hopper::Plan& plan) { return {"wgmma", name_of(plan), plan.slices()}; }
 
 KernelChoice choice_of(const tile::TilePlan& plan) {
   return {"tile", name_of(plan.kernel), plan.slices};
 }
 
 KernelChoice choice_of(const tile::GroupedPlan& plan) { return choice_of(plan.tiles); }
+
+std::optional<hopper::Plan> wgmma_plan(const hopper::Problem& problem, const Gpu& gpu) {
+  return gpu.wgmma ? hopper::best_plan(problem, *gpu.wgmma) : std::nullopt;
+}
+
+// With few rows the tile engine's tuned kernels measure faster on 4-bit weights, and need no pass
+// over A.
+bool tiles_may_be_faster(const hopper::Plan& plan, const hopper::Problem& problem) {
+  const GemmProblem& p = problem.first;
+  const int64_t few = problem.grouped() ? int64_t{2} * problem.experts : 16;
+  return p.m <= few && !p.batch_invariant &&
+         (bits_of(p.b.format) == 4 || plan.pass == hopper::Pass::kWiden);
+}
+
+bool is_tuned(const tile::TilePlan& plan) { return plan.kernel.recipe != tile::Recipe::kGeneral; }
 
 }  // namespace
 
@@ -60,18 +64,30 @@ std::string known_targets() {
 }
 
 DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
-  if (gpu.wgmma && !problem.outer_scale.present()) {
-    if (const auto fp8 = hopper::best_plan(problem, *gpu.wgmma)) return *fp8;
-    if (const auto mixed = hopper::mixed::best_plan(problem, *gpu.wgmma)) return *mixed;
-  }
-  return tile::plan_tiles(problem, gpu.info);
+  const auto wgmma = wgmma_plan(problem, gpu);
+  if (wgmma && !tiles_may_be_faster(*wgmma, problem)) return *wgmma;
+  const tile::TilePlan tiles = tile::plan_tiles(problem, gpu.info);
+  if (wgmma && !is_tuned(tiles)) return *wgmma;
+  return tiles;
 }
 
 ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu) {
-  if (gpu.wgmma && !problem.first.outer_scale.present() && problem.a_rows == nullptr) {
-    if (const auto fp8 = hopper::best_plan(problem, *gpu.wgmma)) return *fp8;
-  }
-  return tile::plan_groups(problem, gpu.info);
+  const auto wgmma = wgmma_plan(problem, gpu);
+  if (wgmma && !tiles_may_be_faster(*wgmma, problem)) return *wgmma;
+  const tile::GroupedPlan groups = tile::plan_groups(problem, gpu.info);
+  if (wgmma && !is_tuned(groups.tiles)) return *wgmma;
+  return groups;
+}
+
+std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gpu) {
+  // What the tile engine's tuned kernels reach on an H100. The others are five times slower.
+  constexpr double kProductsPerMicrosecond = 125e6;
+  const auto wgmma = wgmma_plan(problem, gpu);
+  if (!wgmma || problem.batch_invariant) return wgmma;
+  const bool tuned = is_tuned(tile::plan_tiles(problem, gpu.info));
+  const double rows = tuned ? problem.m : 5.0 * greater(problem.m, 64);
+  const double share_of_launch = rows * problem.n * problem.k / kProductsPerMicrosecond;
+  return wgmma->microseconds() < share_of_launch ? wgmma : std::nullopt;
 }
 
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu) {

@@ -7,8 +7,7 @@
 #include <variant>
 
 #include "core/kernel_choice.h"
-#include "gpu/hopper/fp8/plan.h"
-#include "gpu/hopper/mixed/plan.h"
+#include "gpu/hopper/plan.h"
 #include "gpu/tile/grouped_plan.h"
 
 namespace torch_ck::gpu {
@@ -22,12 +21,15 @@ struct Gpu {
 std::optional<Gpu> typical_gpu(std::string_view target);
 std::string known_targets();
 
-using DensePlan = std::variant<hopper::Plan, hopper::mixed::Plan, tile::TilePlan>;
+using DensePlan = std::variant<hopper::Plan, tile::TilePlan>;
 using ExpertsPlan = std::variant<hopper::Plan, tile::GroupedPlan>;
 
 // What the wgmma planners decline goes to the tile engine, which runs every problem.
 DensePlan plan(const GemmProblem& problem, const Gpu& gpu);
 ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu);
+
+// For one problem of a list: a plan, if it should not join the others in the tile engine's launch.
+std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gpu);
 
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu);
 KernelChoice explain(const GroupedProblem& problem, const Gpu& gpu);

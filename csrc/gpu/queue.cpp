@@ -2,9 +2,9 @@
 
 #include <cstdlib>
 #include <stdexcept>
+#include <vector>
 
-#include "gpu/hopper/fp8/fp8.h"
-#include "gpu/hopper/mixed/mixed.h"
+#include "gpu/hopper/hopper.h"
 #include "gpu/mhc/mhc.h"
 #include "gpu/plan_cache.h"
 #include "gpu/quantize/quantize.h"
@@ -31,6 +31,13 @@ constexpr bool kHasWgmma = false;
   return forced;
 }
 
+void run_wgmma(const Queue& queue, const hopper::Problem& problem, const hopper::Plan& plan) {
+  if constexpr (kHasWgmma) {
+    const Scratch workspace = queue.scratch(workspace_bytes(problem.first, plan.pass));
+    hopper::quant_gemm(problem, plan, workspace.get(), queue.stream);
+  }
+}
+
 }  // namespace
 
 Gpu Queue::gpu() const {
@@ -49,12 +56,8 @@ void Queue::run(const GemmProblem& problem) const {
   const DensePlan& chosen = plans.plan(problem, device, card);
   if (const auto* tiles = std::get_if<tile::TilePlan>(&chosen)) {
     run_plan(*tiles, problem, card.info, scratch(tiles->workspace_bytes()).get(), stream);
-  } else if constexpr (kHasWgmma) {
-    if (const auto* fp8 = std::get_if<hopper::Plan>(&chosen)) {
-      hopper::quant_gemm(problem, *fp8, stream);
-    } else {
-      hopper::mixed::quant_gemm(problem, std::get<hopper::mixed::Plan>(chosen), device, stream);
-    }
+  } else {
+    run_wgmma(*this, problem, std::get<hopper::Plan>(chosen));
   }
 }
 
@@ -63,15 +66,24 @@ void Queue::run(const GroupedProblem& problem) const {
   const ExpertsPlan chosen = plan(problem, card);
   if (const auto* groups = std::get_if<tile::GroupedPlan>(&chosen)) {
     run_plan(*groups, problem, card.info, scratch(groups->tiles.workspace_bytes()).get(), stream);
-  } else if constexpr (kHasWgmma) {
-    hopper::quant_gemm(problem, std::get<hopper::Plan>(chosen), stream);
+  } else {
+    run_wgmma(*this, problem, std::get<hopper::Plan>(chosen));
   }
 }
 
 void Queue::run(std::span<const GemmProblem> problems) const {
-  const DeviceInfo& info = device_info(device);
-  const tile::ListPlan chosen = tile::plan_list(problems, info);
-  run_plan(chosen, problems, info, scratch(workspace_bytes(chosen)).get(), stream);
+  const Gpu card = gpu();
+  std::vector<GemmProblem> together;
+  for (const GemmProblem& problem : problems) {
+    if (const auto apart = plan_apart(problem, card)) {
+      run_wgmma(*this, problem, *apart);
+    } else {
+      together.push_back(problem);
+    }
+  }
+  if (together.empty()) return;
+  const tile::ListPlan chosen = tile::plan_list(together, card.info);
+  run_plan(chosen, together, card.info, scratch(workspace_bytes(chosen)).get(), stream);
 }
 
 void Queue::run(const QuantizeProblem& problem) const {

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -17,8 +18,8 @@ constexpr Device kH100{.clusters = {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 alignas(kChunkBytes) constexpr std::array<uint8_t, kChunkBytes> kMemory{};
 
 struct Scheme {
-  Format tokens;
-  Format weights;
+  Format a;
+  Format b;
   Format scales;
   uint8_t k_shift;
 };
@@ -28,16 +29,16 @@ constexpr Scheme kMxfp4{kFloat16, kFp4, kE8M0, 5};
 constexpr Scheme kFp8Rows{kBFloat16, kE4M3, kFloat32, kWholeAxis};
 constexpr Scheme kInt8Groups{kFloat16, kInt8, kFloat16, 7};
 constexpr Scheme kInt8Both{kInt8, kInt8, kFloat32, kWholeAxis};
-constexpr Scheme kInt4Fp8{kE4M3, kInt4, kBFloat16, 7};
-constexpr std::array kSchemes = {kInt4Fp8, kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};
+constexpr Scheme kNvfp4{kBFloat16, kFp4, kE4M3, 4};
+constexpr std::array kSchemes = {kNvfp4, kInt4Groups, kMxfp4, kFp8Rows, kInt8Groups, kInt8Both};
 
 GemmProblem problem_of(const Scheme& scheme, int m, int n, int k) {
   return {.m = m,
           .n = n,
           .k = k,
-          .a = plain_operand(kMemory.data(), scheme.tokens, m, k * bits_of(scheme.tokens) / 8),
-          .b = preshuffled_operand(kMemory.data(), scheme.weights, round_up(n, kTileRows),
-                                   ceil_div(k * bits_of(scheme.weights), 8 * kChunkBytes)),
+          .a = plain_operand(kMemory.data(), scheme.a, m, k * bits_of(scheme.a) / 8),
+          .b = preshuffled_operand(kMemory.data(), scheme.b, round_up(n, kTileRows),
+                                   ceil_div(k * bits_of(scheme.b), 8 * kChunkBytes)),
           .b_scale = {.data = kMemory.data(),
                       .row_stride = ((k - 1) >> scheme.k_shift) + 1,
                       .k_stride = 1,
@@ -52,14 +53,14 @@ void expect_launchable(const GemmProblem& problem) {
   ASSERT_FALSE(plans.empty());
   for (const Plan& plan : plans) {
     const Family& family = kFamilies[plan.family];
-    const int tiles = ceil_div(problem.m, plan.tokens()) * ceil_div(problem.n, kChannels);
-    EXPECT_EQ(family.tokens, problem.a.format);
-    EXPECT_EQ(family.weight_bits, bits_of(problem.b.format));
-    EXPECT_GE(plan.slices, 1);
-    EXPECT_LE(plan.slices, lesser(kMaxClusterSize, ceil_div(problem.k, step_depth(family.tokens))));
-    EXPECT_TRUE(problem.split_k == 0 || plan.slices == problem.split_k);
-    EXPECT_TRUE(plan.slices > 1 ? plan.blocks == tiles * plan.slices
-                                : plan.blocks >= 1 && plan.blocks <= tiles);
+    const int tiles = ceil_div(problem.m, plan.tile_m()) * ceil_div(problem.n, kTileN);
+    EXPECT_EQ(family.a, problem.a.format);
+    EXPECT_EQ(family.b_bits, bits_of(problem.b.format));
+    EXPECT_GE(plan.grid.slices, 1);
+    EXPECT_LE(plan.grid.slices, lesser(kMaxClusterSize, ceil_div(problem.k, step_k(family.a))));
+    EXPECT_TRUE(problem.split_k == 0 || plan.grid.slices == problem.split_k);
+    EXPECT_TRUE(plan.grid.slices > 1 ? plan.grid.blocks == tiles * plan.grid.slices
+                                     : plan.grid.blocks >= 1 && plan.grid.blocks <= tiles);
     EXPECT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds > 0);
   }
 }
@@ -86,10 +87,11 @@ TEST(MixedPlan, TakesTheCallersSplit) {
 // tests/ops/test_gpu_mixed_kernels.py counts on this to reach every kernel.
 TEST(MixedPlan, OneWaveOfChannelsTakesTheTileThatHoldsTheTokens) {
   for (const Scheme& scheme : kSchemes) {
-    for (const int tokens : Family{scheme.tokens, bits_of(scheme.weights)}.tile_tokens()) {
-      const auto plan =
-          mixed::best_plan(problem_of(scheme, tokens - 3, 132 * kChannels - 16, 1216), kH100);
-      EXPECT_EQ(plan.value().tokens(), tokens);
+    const Plan any = mixed::candidate_plans(problem_of(scheme, 1, 128, 128), kH100).at(0);
+    for (const int tile_m : kFamilies[any.family].tile_m) {
+      const auto plans =
+          mixed::candidate_plans(problem_of(scheme, tile_m - 3, 132 * kTileN - 16, 1216), kH100);
+      EXPECT_EQ(std::ranges::min(plans, {}, &Plan::microseconds).tile_m(), tile_m);
     }
   }
 }
@@ -97,18 +99,18 @@ TEST(MixedPlan, OneWaveOfChannelsTakesTheTileThatHoldsTheTokens) {
 TEST(MixedPlan, NoSliceCanOverflowAnInteger) {
   for (const int k : {(1 << 17) - 256, (1 << 17) - 16, 1 << 17, 1 << 19, 1 << 20}) {
     for (const Plan& plan : mixed::candidate_plans(problem_of(kInt8Both, 128, 128, k), kH100)) {
-      const int64_t longest = int64_t{ceil_div(ceil_div(k, 256), plan.slices)} * 256;
+      const int64_t longest = int64_t{ceil_div(ceil_div(k, 256), plan.grid.slices)} * 256;
       EXPECT_LT(longest * 128 * 128, int64_t{1} << 31);
     }
   }
-  EXPECT_TRUE(mixed::best_plan(problem_of(kInt8Both, 128, 128, 1 << 19), kH100));
+  EXPECT_FALSE(mixed::candidate_plans(problem_of(kInt8Both, 128, 128, 1 << 19), kH100).empty());
 }
 
 TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
   const auto is_taken = [](const Scheme& scheme, auto change) {
     GemmProblem problem = problem_of(scheme, 64, 1024, 2048);
     change(problem);
-    return mixed::best_plan(problem, kH100).has_value();
+    return !mixed::candidate_plans(problem, kH100).empty();
   };
   using P = GemmProblem;
   for (const Scheme& scheme : kSchemes) {
@@ -116,21 +118,29 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.k = 0; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { ++p.a.data; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.a.row_stride += 2; }));
-    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.format = kE4M3Fnuz; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.permutation.log2_repeats = 1; }));
-    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b_scale.k_shift = 4; }));
+    EXPECT_FALSE(
+        is_taken(scheme, [](P& p) { p.b_scale.k_shift = 4, p.b_scale.format = kFloat32; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.split_k = kMaxClusterSize + 1; }));
-    EXPECT_FALSE(is_taken(scheme, [](P& p) { p.batch_invariant = true; }));
   }
   EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.a_scale = p.b_scale; }));
-  EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.format = kE4M3; }));
-  EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.b_scale.k_shift = 8; }));
-  EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.b_zero = p.b_scale; }));
-  EXPECT_FALSE(is_taken(kInt4Fp8, [](P& p) { p.a_scale.k_shift = 6; }));
-  EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { p.m = 16; }));
-  EXPECT_FALSE(is_taken(kMxfp4, [](P& p) { ++p.b_scale.row_stride; }));
+  EXPECT_FALSE(is_taken(kNvfp4, [](P& p) { ++p.b_scale.row_stride; }));
+  EXPECT_FALSE(is_taken(kInt8Groups, [](P& p) { p.b.format = kE5M2; }));
+  EXPECT_FALSE(is_taken(kInt8Groups, [](P& p) { p.b_scale.format = kFloat32; }));
   EXPECT_FALSE(is_taken(kFp8Rows, [](P& p) { p.k -= 8; }));
   EXPECT_FALSE(is_taken(kInt8Both, [](P& p) { p.b_scale.k_shift = 7; }));
+}
+
+TEST(MixedPlan, RoundsNoProductOfBfloat16WithZeroPoints) {
+  const auto scaling = [](const GemmProblem& problem) {
+    return kLoops[mixed::candidate_plans(problem, kH100).at(0).loop].scaling;
+  };
+  for (const uint8_t k_shift : {5, 6, 7}) {
+    GemmProblem problem = problem_of({kBFloat16, kInt4, kBFloat16, k_shift}, 64, 1024, 2048);
+    EXPECT_EQ(scaling(problem), Scaling::kFolded);
+    problem.b_zero = problem.b_scale;
+    EXPECT_EQ(scaling(problem), Scaling::kRescaled);
+  }
 }
 
 }  // namespace

@@ -21,6 +21,14 @@ GemmProblem problem_at(const uint8_t* a, int m) {
           .out = {.row_stride = kSide}};
 }
 
+std::pair<std::string, int> describe(const DensePlan& chosen) {
+  if (const auto* wgmma = std::get_if<hopper::Plan>(&chosen)) {
+    return {name_of(*wgmma), wgmma->slices()};
+  }
+  const auto& tiles = std::get<tile::TilePlan>(chosen);
+  return {name_of(tiles.kernel), tiles.slices};
+}
+
 TEST(PlanCache, TellsSizesAlignmentsAndDevicesApart) {
   const std::array cards = {typical_gpu("sm_90").value_or(Gpu{}),
                             typical_gpu("gfx942").value_or(Gpu{})};
@@ -31,9 +39,8 @@ TEST(PlanCache, TellsSizesAlignmentsAndDevicesApart) {
         const GemmProblem problem = problem_at(kMemory.data() + offset, m);
         const DensePlan& found = cache.plan(problem, device, cards[device]);
         const DensePlan expected = plan(problem, cards[device]);
-        const auto slices = [](const auto& chosen) { return chosen.slices; };
         EXPECT_EQ(found.index(), expected.index()) << m << " rows at " << offset;
-        EXPECT_EQ(std::visit(slices, found), std::visit(slices, expected));
+        EXPECT_EQ(describe(found), describe(expected));
       }
     }
   }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from problems import FAMILIES, ROW, grouped
+from problems import FAMILIES, ROW, Case, grouped
 from reference import DTYPES, PACKED, grid_shape
 
 import torch_ck
@@ -43,9 +43,10 @@ FAST_CASES = [
     ),
     *(
         ("sm_90", name, m, "wgmma", "mixed")
-        for name in ("w4-int4", "w4-zeros", "w4-mxfp4", "w4a8")
+        for name in ("w4-int4", "w4-zeros", "w4-mxfp4")
         for m in (64, 4096)
     ),
+    *(("sm_90", name, 4096, "wgmma", "widen+mixed") for name in ("w4a8", "mxfp4", "fnuz-block")),
     ("sm_90", "w4-int4", 1, "tile", "w4-bf16/"),
     ("sm_90", "w4-mxfp4", 1, "tile", "mxfp4-bf16/"),
     *(
@@ -76,6 +77,30 @@ def test_fp8_experts_reach_wgmma():
     case = FAMILIES["fp8-block"].but(m=1024, n=1024, k=2048)
     assert explain(case, "sm_90", experts=8).engine == "wgmma"
     assert explain(case, "gfx950", experts=8).kernel.startswith("fp8/")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_reaches_wgmma_as_experts_and_under_batch_invariance(family):
+    case = FAMILIES[family].but(m=1024, n=1024, k=2048)
+    if case.a == "fp16":
+        case = case.but(b_scale="fp16")
+    assert explain(case, "sm_90", experts=8).engine == "wgmma"
+    assert explain(case.but(m=1, batch_invariant=True), "sm_90").engine == "wgmma"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(a="bf16", a_block=None, b="fp4", b_block=(1, 16), b_scale="e4m3"),
+        Case(a_block=(1, 32), b_block=(1, 32), a_scale="e8m0", b_scale="e8m0"),
+        Case(b_block=(1, 128)),
+        Case(a="int8", b="int8"),
+        Case(a="e5m2", b="e5m2"),
+    ],
+    ids=str,
+)
+def test_other_pairings_reach_the_mixed_kernel(case):
+    assert "mixed" in explain(case.but(m=4096, n=6144, k=4096), "sm_90").kernel
 
 
 def test_a_ragged_weight_shows_the_general_kernel():

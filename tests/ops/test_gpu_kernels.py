@@ -15,6 +15,7 @@ from problems import (
     TENSOR,
     Case,
     check_all,
+    check_list,
     every,
     grouped,
     grouped_quant_gemm,
@@ -94,6 +95,42 @@ def test_fp8_at_model_sizes(roomy, family, n, k):
     for m in (1, 16, 24, 64, 128, 300, 512, 4096 if k < 16384 else 1024):
         out = quant_gemm(**call | {"a": problem.a[:m], "a_scale": problem.a_scale[:m]})
         reference.assert_within_bound(out, a[:m], b)
+
+
+# On an H100 each of these shapes takes another of the FP8 kernels.
+FP8_SHAPES = [(m, 2**21 // m) for m in (8, 16, 32)]
+FP8_SHAPES += [(250, 32 * width) for width in (32, 48, 64, 80, 128)]
+FP8_SHAPES += [(1000, 16 * width) for width in (64, 80, 96, 128, 144, 160, 192, 224, 256)]
+
+
+@pytest.mark.parametrize("data", ["gaussian", "positive", "outliers"])
+@pytest.mark.parametrize(("m", "n"), FP8_SHAPES)
+def test_fp8_error_bound_on_millions_of_outputs(cuda, m, n, data):
+    base = Case(m=m, n=n, k=1536, data=data)
+    check_all(every(base, seed=range(-(-(2**21) // (m * n)))), cuda)
+
+
+@pytest.mark.parametrize("data", ["gaussian", "positive", "outliers"])
+def test_fp8_error_bound_with_row_groups_and_experts(cuda, data):
+    base = Case(n=4096, k=1536, data=data)
+    experts = [grouped(base, (rows,) * (1024 // rows)) for rows in (64, 128, 512)]
+    check_all([base.but(m=64, n=2**15, b_block=GROUP), *experts], cuda)
+
+
+@pytest.mark.parametrize("b_block", [ROW, GROUP, BLOCK], ids=str)
+def test_fp8_batch_invariant_rows_in_every_tile(cuda, b_block):
+    case = Case(m=2048, n=4096, k=1280, b_block=b_block, bias="fp32", data="gaussian")
+    problem = case.but(batch_invariant=True).build(cuda)
+    whole = problem.run()
+    for m in (1, 9, 17, 40, 64, 128, 250, 400, 512, 700, 1000):
+        a = STORAGES["odd_offset" if m == 17 else "dense"](problem.a[-m:])
+        assert_same_bits(problem.run(a=a, a_scale=problem.a_scale[-m:]), whole[-m:])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_list_of_large_and_small_problems(cuda, family):
+    sizes = [(700, 2048, 2048), (3, 64, 128), (300, 4096, 1024), (5, 48, 96)]
+    check_list([FAMILIES[family].but(m=m, n=n, k=k) for m, n, k in sizes], cuda)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

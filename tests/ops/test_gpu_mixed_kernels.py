@@ -1,19 +1,41 @@
-"""Weight-only quantization and INT8, at sizes that reach each of their wgmma kernels on sm_90."""
+"""Every pairing but e4m3 x e4m3 in long groups, at sizes that reach each mixed kernel on sm_90."""
 
 import itertools
 
 import pytest
 import reference
 import torch
-from problems import BLOCK, GROUP, ROW, STORAGES, TENSOR, Case, check_all, every, padded_rows
-from reference import FLOATS, bits, decode, encode
+from problems import (
+    BLOCK,
+    GROUP,
+    ROW,
+    STORAGES,
+    TENSOR,
+    Case,
+    check_all,
+    every,
+    grouped,
+    padded_rows,
+    skewed,
+)
+from reference import FLOATS, assert_same_bits, bits, decode, encode
 
 WEIGHT_ONLY = {
     "int4-128": Case(b="int4", b_block=GROUP, b_scale="bf16"),
     "int4-64-zeros": Case(b="int4", b_block=(1, 64), b_scale="fp16", zero_points=True),
     "int4-32": Case(b="int4", b_block=(1, 32)),
     "int4-row-zeros": Case(b="int4", b_block=ROW, zero_points=True),
+    "int4-32-bf16-scales": Case(b="int4", b_block=(1, 32), b_scale="bf16"),
+    "int4-128-zeros": Case(b="int4", b_block=GROUP, b_scale="bf16", zero_points=True),
     "mxfp4": Case(b="fp4", b_block=(1, 32), b_scale="e8m0"),
+    "nvfp4": Case(b="fp4", b_block=(1, 16), b_scale="e4m3"),
+    "fp4-64": Case(b="fp4", b_block=(1, 64)),
+    "mxfp8": Case(b_block=(1, 32), b_scale="e8m0"),
+    "fp8-64x64": Case(b_block=(64, 64)),
+    "e5m2-row": Case(b="e5m2", b_block=ROW),
+    "e5m2fnuz-tensor": Case(b="e5m2fnuz", b_block=TENSOR),
+    "fnuz-256": Case(b="e4m3fnuz", b_block=(1, 256)),
+    "int8-32": Case(b="int8", b_block=(1, 32), b_scale="bf16"),
     "fp8-tensor": Case(b_block=TENSOR),
     "fp8-block": Case(b_block=BLOCK),
     "int8-row": Case(b="int8", b_block=ROW, b_scale="bf16"),
@@ -30,16 +52,24 @@ SCHEMES = {
     "int4-row-fp8-tensor": Case(b="int4", a_block=TENSOR, b_block=ROW),
     "mxfp4-fp8-row": WEIGHT_ONLY["mxfp4"].but(a_block=ROW),
     "mxfp4-fp8-groups": WEIGHT_ONLY["mxfp4"],
+    "int4-128-zeros-fp8-groups": WEIGHT_ONLY["int4-128-zeros"],
+    "mxfp4-mxfp4": WEIGHT_ONLY["mxfp4"].but(a="fp4", a_block=(1, 32), a_scale="e8m0"),
+    "nvfp4-nvfp4": WEIGHT_ONLY["nvfp4"].but(a="fp4", a_block=(1, 16), a_scale="e4m3"),
+    "mxfp8-mxfp8": WEIGHT_ONLY["mxfp8"].but(a_block=(1, 32), a_scale="e8m0"),
+    "int8-int8-block": WEIGHT_ONLY["int8-block"].but(a="int8"),
+    "e5m2-e5m2-block": Case(a="e5m2", b="e5m2"),
+    "int4-128-int4-groups": WEIGHT_ONLY["int4-128"].but(a="int4"),
 }
 # With float16 activations, wider group scales reach the wgmma kernels only for a float16 output.
 SCHEMES |= {
     f"{name}-all-fp16": SCHEMES[f"{name}-fp16"].but(b_scale="fp16")
-    for name in ("int4-128", "int4-32", "fp8-block", "int8-block")
+    for name in ("int4-128", "int4-32", "fp8-block", "fp8-64x64", "fnuz-256", "int8-block")
 }
 GROUPED = [name for name, case in SCHEMES.items() if case.b_block not in (ROW, TENSOR)]
+WIDE_SCALES = [name for name in GROUPED if SCHEMES[name].b_scale not in ("fp16", "e4m3")]
 LAYOUTS = ["plain", "preshuffled"]
 
-# With 132 tiles of channels or just under, each of these is best served by one tile of its height.
+# With 132 tiles along N or just under, each of these is best served by one tile of its height.
 TILE_ROWS = [16, 32, 64, 128, 192, 256]
 WIDE = 132 * 128 - 16
 
@@ -47,6 +77,10 @@ WIDE = 132 * 128 - 16
 def rescale(problem, factors):
     name = problem.case.b_scale
     problem.b_scale = encode(decode(problem.b_scale, name).float() * factors, name)
+
+
+def keep_only(problem, mask):
+    problem.a = encode(decode(problem.a, problem.case.a).float() * mask, problem.case.a)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -68,12 +102,13 @@ def test_edges_splits_and_outputs(cuda, scheme):
         itertools.cycle(FLOATS),
         itertools.cycle([(577, 2048), (2112, 448), (8960, 64), (202, 2304), (4096, 1408)]),
         itertools.cycle([None, "bf16", None, "fp32", None, "fp16", None]),
+        itertools.cycle([None] * 7 + [ROW, TENSOR] * 2),
         strict=False,
     )
     check_all(
         (
-            SCHEMES[scheme].but(m=m, n=n, k=k, layout=layout, out=out, bias=bias)
-            for m, layout, out, (n, k), bias in choices
+            SCHEMES[scheme].but(m=m, n=n, k=k, layout=layout, out=out, bias=bias, outer=outer)
+            for m, layout, out, (n, k), bias, outer in choices
         ),
         cuda,
     )
@@ -89,19 +124,81 @@ def test_every_split_and_depth(cuda, scheme):
     check_all(every(base.but(split_k=1), m=[20, 250], k=range(64, 1600, 192)), cuda)
 
 
+@pytest.mark.parametrize("data", ["gaussian", "positive", "outliers"])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_error_bound_over_several_waves(cuda, scheme):
-    base = SCHEMES[scheme].but(m=1100, n=6144, k=4096, layout="preshuffled", out="bf16")
-    for case in (base.but(data="gaussian"), base.but(m=64, data="positive", out="fp32")):
-        case.check(cuda)
+def test_error_bound_on_millions_of_outputs(cuda, scheme, data):
+    base = SCHEMES[scheme].but(k=1536, layout="preshuffled", data=data)
+    out = "fp16" if base.a == "fp16" else "fp32"
+    check_all([base.but(m=1100, n=3072, out=out), base.but(m=60, n=2 * WIDE, out=out)], cuda)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_positive_activations_against_signed_weights(cuda, scheme):
+    # The weights' roundings cannot cancel here, and no large result hides them.
+    case = SCHEMES[scheme].but(m=4096, n=576, k=1536, data="gaussian")
+    problem = case.but(out="fp16" if case.a == "fp16" else "fp32").build(cuda)
+    problem.a = encode(decode(problem.a, case.a).float().abs(), case.a)
+    problem.check()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_experts(cuda, scheme):
+    choices = zip(
+        [1, 12, 25, 50, 100, 150, 300],
+        itertools.cycle(LAYOUTS),
+        itertools.cycle(["fp16", "bf16", "fp32"]),
+        itertools.cycle([(1100, 448), (2112, 704), (200, 2304), (1024, 128)]),
+        itertools.cycle([None, "bf16", None, "fp32", None]),
+        itertools.cycle([None, None, 2, None, None, None]),
+        strict=False,
+    )
+    check_all(
+        (
+            grouped(SCHEMES[scheme], skewed(34, average), spare_rows=5).but(
+                n=n, k=k, layout=layout, out=out, bias=bias, split_k=split_k, outer=bias and ROW
+            )
+            for average, layout, out, (n, k), bias, split_k in choices
+        ),
+        cuda,
+    )
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_batch_invariant_rows_in_every_tile(cuda, scheme):
+    case = SCHEMES[scheme].but(m=256, n=WIDE, k=640, data="gaussian", bias="fp32")
+    problem = case.but(batch_invariant=True).build(cuda)
+    whole = problem.run()
+    for m in (1, 30, 60, 120, 190):
+        rows = {"a": problem.a[-m:]}
+        if case.a_block not in (None, TENSOR):
+            rows["a_scale"] = problem.a_scale[-m:]
+        assert_same_bits(problem.run(**rows), whole[-m:])
+
+
+@pytest.mark.parametrize("exponent", [-120, -70, 70, 120])
+@pytest.mark.parametrize("scheme", ["mxfp4-mxfp4", "mxfp8-mxfp8", "int8-int8-block"])
+def test_extreme_scales_that_cancel(cuda, scheme, exponent):
+    problem = SCHEMES[scheme].but(m=100, n=256, k=512).build(cuda)
+    problem.a = encode(decode(problem.a, problem.case.a).float() * 30, problem.case.a)
+    name = problem.case.a_scale
+    problem.a_scale = encode(decode(problem.a_scale, name).float() * 2.0**exponent, name)
+    rescale(problem, 2.0**-exponent)
+    problem.check()
+
+
+@pytest.mark.parametrize("a", ["bf16", "fp16"])
+def test_every_nvfp4_scale(cuda, a):
+    problem = SCHEMES[f"nvfp4-{a}"].but(m=64, n=256, k=64).build(cuda)
+    bits(problem.b_scale).copy_(torch.arange(256, device=cuda)[:, None].to(torch.uint8))
+    problem.check()
 
 
 @pytest.mark.parametrize("scheme", GROUPED)
 def test_scales_of_every_size(cuda, scheme):
-    # Each tile of channels has its own power of two, and so is wholly on one side of any limit.
+    # Each tile along N has its own power of two, and so is wholly on one side of any limit.
     case = SCHEMES[scheme].but(n=WIDE, k=256, data="gaussian")
     exponents = torch.arange(-66, 66, device=cuda).clamp(-20, 13)
-    if case.b_scale != "fp16":
+    if case.b_scale not in ("fp16", "e4m3"):
         exponents = torch.cat([torch.arange(-110, -40, 3), torch.arange(-40, 20)])
         exponents = torch.cat([exponents, torch.arange(20, 116, 2)]).to(cuda)
     for m in (32, 256):
@@ -111,28 +208,17 @@ def test_scales_of_every_size(cuda, scheme):
         problem.check()
 
 
-@pytest.mark.parametrize("scheme", [name for name in GROUPED if SCHEMES[name].b_scale != "fp16"])
+@pytest.mark.parametrize("scheme", WIDE_SCALES)
 def test_a_rare_scale_far_from_the_rest(cuda, scheme):
     # Token i sees only the i-th 32 of K, so a tiny scale cannot hide behind its neighbours.
     for m in TILE_ROWS:
         problem = SCHEMES[scheme].but(m=m, n=WIDE, k=2048, layout="preshuffled").build(cuda)
         token, k = (torch.arange(size, device=cuda) for size in (m, 2048))
-        bits(problem.a).mul_(token[:, None] % 64 == k // 32)
+        keep_only(problem, token[:, None] % 64 == k // 32)
         chance = problem.uniform(problem.b_scale.shape) * len(problem.b_scale) / 132
         exponents = torch.where(chance < 0.05, -110.0, torch.where(chance < 0.1, 105.0, -8.0))
         rescale(problem, 2.0**exponents)
         problem.check()
-
-
-@pytest.mark.parametrize("m", [32, 256])
-def test_mxfp4_scales_far_apart_against_fp8(cuda, m):
-    # In each tile of channels, one group of every four is smaller by its own power of two.
-    problem = SCHEMES["mxfp4-fp8-row"].but(m=m, n=20 * 128, k=512).build(cuda)
-    token, k = (torch.arange(size, device=cuda) for size in (m, 512))
-    bits(problem.a).mul_(token[:, None] % 16 == k // 32)
-    problem.b_scale.fill_(127)
-    problem.b_scale[:, ::5] -= (torch.arange(20 * 128, device=cuda)[:, None] // 128).to(torch.uint8)
-    problem.check()
 
 
 @pytest.mark.parametrize("a", ["bf16", "fp16"])
@@ -143,14 +229,17 @@ def test_zero_points_of_every_size(cuda, a, m):
     problem.check()
 
 
-@pytest.mark.parametrize("scheme", GROUPED)
-def test_every_code_under_a_group_scale(cuda, scheme):
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_code(cuda, scheme):
     # The tokens are rows of the identity, so each result is one weight. A NaN takes its whole row.
     problem = SCHEMES[scheme].but(m=256, n=256, k=256).build(cuda)
-    problem.a = torch.eye(256, device=cuda).to(problem.a.dtype)
+    problem.a = encode(torch.eye(256, device=cuda), problem.case.a)
     bits(problem.b).copy_(torch.arange(256, device=cuda)[:, None].to(torch.uint8))
     rescale(problem, 2.0**-8)
-    problem.check()
+    out, expected = problem.run(), problem.expected()
+    reference.assert_exact(
+        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
+    )
 
 
 @pytest.mark.parametrize("storage", ["aligned_padding", "column_major", "every_other"])
@@ -182,7 +271,9 @@ def test_the_longest_sum_of_floats(cuda, scheme):
 def test_roundings_do_not_pile_up(cuda, scheme):
     # With positive data and one scale for all groups of a row, nothing cancels them.
     problem = SCHEMES[scheme].but(m=64, n=2048, k=16384, data="positive").build(cuda)
-    problem.b_scale.copy_(problem.b_scale[:, :1].clone())
+    for scale in (problem.a_scale, problem.b_scale):
+        if scale is not None:
+            scale.copy_(scale[:, :1].clone())
     if problem.b_zero is not None:
         problem.b_zero.fill_(8)
     problem.check()

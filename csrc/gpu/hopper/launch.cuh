@@ -1,4 +1,4 @@
-// The host's side of a launch: its attributes, and tensor maps.
+// The host's side of a launch: its attributes, tensor maps, and the arguments that kernels share.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -8,7 +8,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/problem.h"
+#include "gpu/hopper/epilogue.cuh"
+#include "gpu/hopper/reduce.cuh"
 #include "gpu/platform/nvidia/check.h"
 
 namespace torch_ck::gpu::hopper {
@@ -91,14 +92,100 @@ inline bool has_aligned_rows(const GemmProblem& problem, int bytes) {
          (address | problem.out.row_stride * 2 | int64_t{problem.n} * 2) % bytes == 0;
 }
 
-// TMA writes whole 16-byte chunks, so the output's rows must be aligned to those.
-inline CUtensorMap results_map(const GemmProblem& problem, int box_channels, int box_tokens) {
-  const int64_t row_bytes = problem.out.row_stride * 2;
-  return encode_map({.data = problem.out.data,
-                     .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                     .sizes = {problem.n, problem.m, 1},
-                     .strides = {row_bytes, row_bytes},
-                     .box = {box_channels, box_tokens, 1}});
+inline ExpertValues of_experts(const BlockValues& values, int64_t expert_stride) {
+  return {values, static_cast<uint32_t>(expert_stride)};
+}
+
+// The part of a scale that left_for_epilogue() does not take.
+inline BlockValues left_for_main_loop(const BlockValues& scale) {
+  return scale.varies_along_k() ? scale : BlockValues{};
+}
+
+struct TileShape {
+  int m;
+  int n;
+  int k;  // of one step of the main loop
+};
+
+inline Schedule schedule_for(const Problem& problem, const Grid& grid, TileShape tile,
+                             bool bands_run_down_n, int band_height = kBandHeight) {
+  const GemmProblem& p = problem.first;
+  const int m_tiles = ceil_div(p.m, tile.m);
+  const int n_tiles = ceil_div(static_cast<int>(p.b.stored_rows), tile.n);
+  Schedule schedule = {.m = p.m,
+                       .short_m = problem.grouped() ? lesser(p.m, tile.m / 4) : p.m % tile.m,
+                       .tiles = m_tiles * n_tiles,
+                       .experts = problem.experts,
+                       .slices = Divisor::of(grid.slices),
+                       .bands = bands_run_down_n ? Bands::of(n_tiles, m_tiles, band_height)
+                                                 : Bands::of(m_tiles, n_tiles, band_height),
+                       .prefetch_steps = grid.prefetch_steps,
+                       .n_tiles = n_tiles,
+                       .rows_between_experts = static_cast<int>(problem.rows_between_experts()),
+                       .offsets = problem.offsets};
+  for (int slice = 0; slice < grid.slices; ++slice) {
+    schedule.slice_starts[slice + 1] = k_slice(ceil_div(p.k, tile.k), grid.slices, slice).end;
+  }
+  return schedule;
+}
+
+inline Epilogue epilogue_for(const Problem& problem, const Grid& grid, int math_warps,
+                             bool has_boxes) {
+  const GemmProblem& p = problem.first;
+  // TMA writes whole 16-byte chunks.
+  return {.n = p.n,
+          .permutation = p.b.permutation,
+          .store_by_tma =
+              has_boxes && p.b.permutation.is_identity() && has_aligned_rows(p, kChunkBytes),
+          .run = Divisor::of(run_of_pairs(math_warps, grid.slices)),
+          .out = p.out,
+          .scale = of_experts(left_for_epilogue(p.b_scale), problem.strides.b_scale),
+          .outer_scale = of_experts(p.outer_scale, problem.strides.outer_scale),
+          .bias = of_experts(p.bias, problem.strides.bias)};
+}
+
+// The experts' weights, as one tall matrix.
+inline Operand stacked_b(const Problem& problem) {
+  Operand b = problem.first.b;
+  if (problem.grouped()) b.stored_rows += (problem.experts - 1) * problem.rows_between_experts();
+  return b;
+}
+
+// A kernel's argument. TMA fills rows past the end of A with zeros, and more slowly than it loads
+// real ones. So a tile of few rows has a shorter box; what its other rows hold is never stored.
+struct TensorMaps {
+  CUtensorMap a;        // valid if m > short_m
+  CUtensorMap short_a;  // valid if short_m > 0
+  CUtensorMap b;
+  CUtensorMap out;  // valid if store_by_tma
+
+  // All but B's.
+  __device__ void prefetch(const Schedule& schedule, const Epilogue& epilogue) const {
+    if (schedule.m > schedule.short_m) prefetch_tensormap(a);
+    if (schedule.short_m > 0) prefetch_tensormap(short_a);
+    if (epilogue.store_by_tma) prefetch_tensormap(out);
+  }
+};
+
+inline TensorMaps maps_for(const GemmProblem& p, const Schedule& schedule, const Epilogue& epilogue,
+                           int tile_m, int box_m, const CUtensorMap& b) {
+  TensorMaps maps = {.b = b};
+  if (p.m > schedule.short_m) maps.a = rows_map(p.a, p.k, tile_m, kBlockBytes);
+  if (schedule.short_m > 0) maps.short_a = rows_map(p.a, p.k, schedule.short_m, kBlockBytes);
+  if (epilogue.store_by_tma) {
+    maps.out = encode_map({.data = p.out.data,
+                           .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                           .sizes = {p.n, p.m, 1},
+                           .strides = {p.out.row_stride * 2, p.out.row_stride * 2},
+                           .box = {kBoxN, box_m, 1}});
+  }
+  return maps;
+}
+
+template <typename Arguments>
+void allow_shared_memory(void (*kernel)(Arguments), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "give a kernel its shared memory");
 }
 
 }  // namespace torch_ck::gpu::hopper

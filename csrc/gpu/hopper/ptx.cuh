@@ -11,7 +11,7 @@ namespace torch_ck::gpu::hopper {
 namespace ptx = cuda::ptx;
 
 inline constexpr int kWarpSize = 32;
-inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupWarps = 4;  // in a warp group
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
@@ -24,6 +24,18 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 }
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// The block's dynamic shared memory, in the layout of `Storage`.
+template <typename Storage>
+__device__ Storage& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  return *reinterpret_cast<Storage*>(shared_memory);
+}
+
+// What a block may have of an SM's 228 KB, of which the system takes 1 KB for each block.
+__host__ __device__ constexpr int shared_bytes_for(int blocks_per_sm) {
+  return (228 / blocks_per_sm - 1) * 1024;
+}
 
 // The shuffle tells the compiler that the value is the same in all lanes, and stops it from
 // computing the value anew in every turn of a loop.
@@ -106,6 +118,42 @@ __device__ inline void st_async(uint32_t remote, float4 values, uint32_t remote_
       : "memory");
 }
 
+// Unlike __byte_perm, this fills a byte with its source's sign where a selector's top bit is set.
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// (value & mask) ^ flips. With two constants the compiler would take two instructions.
+__device__ inline uint32_t lop3_and_xor(uint32_t value, uint32_t mask, uint32_t flips) {
+  uint32_t result = 0;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(flips));
+  return result;
+}
+
+// Within one unit of the last place, and exact for 1.
+__device__ inline float rcp_approx(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline uint4 ld_shared_v4(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+__device__ inline void ldmatrix_x4(uint32_t (&words)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 __device__ inline void stmatrix_x4(uint32_t row_address, const uint32_t (&pairs)[4]) {
   asm volatile(
       "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
@@ -137,6 +185,17 @@ __device__ inline void cp_async_bulk_tensor(void* target, const CUtensorMap& map
       "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
+}
+
+__device__ inline void tma_store(const CUtensorMap& map, int x, int y, const void* source) {
+  const int32_t coordinates[] = {x, y, 0};
+  ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, coordinates, source);
+}
+
+// Waits until all but the thread's last kPending groups of TMA stores have read their source.
+template <int kPending>
+__device__ void tma_store_wait() {
+  ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kPending>{});
 }
 
 }  // namespace torch_ck::gpu::hopper

@@ -1,12 +1,11 @@
 // Split-K inside a cluster: no workspace, no counters, and a fixed order of addition.
 //
-// Four lanes hold a pair of accumulator rows, eight apart. Pairs are dealt to the cluster's blocks
+// Four lanes hold a pair of wgmma's rows, eight apart. Pairs are dealt to the cluster's blocks
 // in runs. Every block sends each pair to its owner, which adds them in the order of the slices.
 #pragma once
 
-#include "gpu/hopper/fp8/plan.h"
 #include "gpu/hopper/ptx.cuh"
-#include "gpu/hopper/schedule.cuh"
+#include "gpu/hopper/scheduler.cuh"
 #include "gpu/hopper/wgmma.cuh"
 
 namespace torch_ck::gpu::hopper {
@@ -23,6 +22,7 @@ __host__ __device__ constexpr int inbox_bytes(int warps, int vectors) {
   return (warps * kWarpPairs + 10) * 4 * vectors * static_cast<int>(sizeof(float4));
 }
 
+// Where a block receives the partial sums of its pairs.
 // `kBorrowsStages` says that the slots overlay the ring, which a peer may still be reading.
 template <int kWarps, int vectors, bool kBorrowsStages>
 class Inbox {

@@ -11,6 +11,11 @@
 
 namespace torch_ck::gpu::hopper {
 
+// Values that go with B, of which each expert has its own.
+struct ExpertValues : BlockValues {
+  uint32_t expert_stride = 0;  // in elements
+};
+
 // BlockValues::index() in 32 bits, which the planner has checked to be enough.
 __device__ inline uint32_t index_in(const BlockValues& values, uint32_t row, uint32_t k = 0) {
   return (row >> values.row_shift) * static_cast<uint32_t>(values.row_stride) +
@@ -37,6 +42,16 @@ __device__ void gather(float (&result)[kCount], const BlockValues& values, float
       const uint32_t index = first + index_of(i);
       result[i] = __uint_as_float(wide ? static_cast<const uint16_t*>(values.data)[index]
                                        : static_cast<const uint8_t*>(values.data)[index]);
+    }
+    if (values.format == Format::kBFloat16) {
+#pragma unroll
+      for (float& value : result) value = __uint_as_float(__float_as_uint(value) << 16);
+      return;
+    }
+    if (values.format == Format::kFloat16) {
+#pragma unroll
+      for (float& value : result) value = __half2float(__ushort_as_half(__float_as_uint(value)));
+      return;
     }
     // Rotating the registers keeps to one copy of the decoder.
 #pragma unroll 1

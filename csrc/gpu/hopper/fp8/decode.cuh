@@ -1,55 +1,40 @@
-// The kernel for few tokens. It computes the transposed product: weights take wgmma's fixed 64
-// rows, and tokens its flexible side, so hardly any work is padding and the weights set the pace.
+// out = A x B^T in e4m3, with scales for each K block of 128, for small M.
+//
+// Tile    8 to 64 along M by 64 along N. The product is transposed: B takes wgmma's fixed 64 rows
+//         and A its flexible side, so hardly any work is padding and reading B sets the pace.
+// Warps   One warp group loads (pipeline.cuh), and one multiplies.
+// Memory  Half of an SM: a ring of stages, and an inbox for split-K. A thread holds its sums and
+//         two products, so that one K block is multiplied while the last is scaled and added.
 #pragma once
 
 #include "gpu/hopper/fp8/pipeline.cuh"
-#include "gpu/hopper/reduce.cuh"
 
-namespace torch_ck::gpu::hopper {
+namespace torch_ck::gpu::hopper::fp8 {
 
-template <int tokens, int channels, int scale_span>
-struct DecodeConfig {
-  static constexpr int kTokens = tokens;
-  static constexpr int kChannels = channels;
-  static constexpr int kScaleSpan = scale_span;
-  static constexpr bool kDecode = true;
-  static constexpr bool kGrouped = false;
-  static constexpr int kMathGroups = 1;
-  static constexpr int kParts = channels / kWgmmaRows;
-  static constexpr int kBlocksPerSm = 2;
-  __device__ static int token_in_slot(int slot) { return slot; }
-
-  // An inbox of its own saves split-K a cluster barrier.
-  static constexpr int kEpilogueBytes = inbox_bytes(kGroupWarps, kParts* tokens / 8);
+template <size_t kIndex>
+struct DecodeConfig : TileConfig<kIndex, false> {
+  static constexpr Tile kTile = kTiles[kIndex];
+  static_assert(kTile.n == kWgmmaRows);
+  static constexpr int kEpilogueBytes = inbox_bytes(kGroupWarps, kTile.m / 8);
+  __device__ static int row_in_slot(int slot) { return slot; }
 };
 
-// Stores one vector of accumulators: two adjacent tokens of the stored rows `channel` and 8 more.
-template <Format kFormat>
-__device__ void store_transposed(const Arguments& args, int token, int channel, float4 values) {
-  const int column = static_cast<int>(args.permutation.column_of(channel));
-  const int far = 8 << args.permutation.log2_repeats;
-  Element<kFormat>* const first = element_at<kFormat>(args.out, token, column);
-  Element<kFormat>* const second = first + args.out.row_stride;
-  if (token < args.m && column < args.n) first[0] = values.x;
-  if (token + 1 < args.m && column < args.n) second[0] = values.y;
-  if (token < args.m && column + far < args.n) first[far] = values.z;
-  if (token + 1 < args.m && column + far < args.n) second[far] = values.w;
-}
-
-// Stores the thread's own sums or, under split-K, its share of the inbox's totals.
-template <Format kFormat, typename Inbox, int kParts, int kCount>
-__device__ void store_tile(const Arguments& args, const Inbox& inbox, Origin origin, int warp,
-                           const float (&sums)[kParts][kCount]) {
+// Stores the thread's own results or, under split-K, its share of the inbox's totals.
+template <Format kFormat, typename Inbox, int kCount>
+__device__ void store_transposed(const Arguments& args, const Inbox& inbox, Origin origin, int warp,
+                                 const float (&results)[1][kCount]) {
   constexpr int kVectors = Inbox::kVectors;
-  constexpr int kPartVectors = kCount / 4;
+  const RowPermutation permutation = args.epilogue.permutation;
   const auto store = [&](int vector, int row, float4 values) {
-    store_transposed<kFormat>(args, origin.token + vector % kPartVectors * 8 + lane_index() % 4 * 2,
-                              origin.channel + vector / kPartVectors * kWgmmaRows + row, values);
+    const Two m = {origin.m + vector * 8 + lane_index() % 4 * 2, 1};
+    const Two n = {static_cast<int>(permutation.column_of(origin.n + row)),
+                   8 << permutation.log2_repeats};
+    store_2x2<kFormat>(args.epilogue, m, origin.m_end, n, transposed(values));
   };
-  if (args.slices.value == 1) {
+  if (args.schedule.slices.value == 1) {
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
-      store(vector, warp * 16 + lane_index() / 4, vector_of(sums, vector));
+      store(vector, warp * 16 + lane_index() / 4, vector_of(results, vector));
     }
     return;
   }
@@ -64,101 +49,107 @@ __device__ void store_tile(const Arguments& args, const Inbox& inbox, Origin ori
   }
 }
 
-// One K block's product, and the scales that it is waiting for.
-template <int kParts, int kTokens>
-struct DecodeProduct {
-  float values[kParts][kTokens / 2];
-  float2 token_scales[kTokens / 8];
-  float weight_scales[2 * kParts];
-};
-
 template <typename Config>
-  requires(Config::kDecode)
-__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
+    decode_kernel(const __grid_constant__ Arguments args) {
+  auto& pipeline = Pipeline<Config>::of_this_block();
+  const int warp = warp_index() - kGroupWarps;
+  if (warp < 0) {
+    run_loading_warp(args, pipeline, warp + kGroupWarps);
+    return;
+  }
+  start_math_warp(args, pipeline, warp);
+
+  constexpr int kCount = Config::kTileM / 2;
   using Position = typename Pipeline<Config>::Position;
-  constexpr int kParts = Config::kParts;
-  constexpr int kCount = Config::kTokens / 2;
-  using Product = DecodeProduct<kParts, Config::kTokens>;
-  const Work work(args);
-  const OperandLayout tokens = pipeline.token_rows(0);
-  const OperandLayout weights = pipeline.weight_rows(args);
+  // One K block's product, and the scales that it is waiting for.
+  struct Product {
+    float values[kCount];
+    float2 a_scales[kCount / 4];
+    float b_scales[2];
+  };
+  const Work work(args.schedule);
+  const OperandLayout a = pipeline.first_a(0);
+  const OperandLayout b = pipeline.first_b(args);
   auto inbox = pipeline.inbox(args, work.slice);
-  const int lane_token = pinned(lane_index() % 4 * 2);
-  const int row = warp * 16 + lane_index() / 4;
-  // This thread has two channels in each part.
-  const auto channel_of = [&](int i) { return i / 2 * kWgmmaRows + i % 2 * 8 + row; };
-  float sums[kParts][kCount];
+  const int lane_m = pinned(lane_index() % 4 * 2);
+  const int lane_n = warp * 16 + lane_index() / 4;  // the thread has this column and 8 more
+  float sums[1][kCount];
+  Position at;  // of the oldest product that is not yet added
   bool known_full = false;
 
   // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
-  const auto start = [&](Product& product, Position at) {
-    pipeline.wait_until_full(at, known_full);
+  const auto start = [&](Product& product, Position from) {
+    pipeline.wait_until_full(from, known_full);
 #pragma unroll
     for (int v = 0; v < kCount / 4; ++v) {
-      product.token_scales[v] =
-          *reinterpret_cast<const float2*>(&pipeline.token_scales[at.stage][v * 8 + lane_token]);
+      product.a_scales[v] =
+          *reinterpret_cast<const float2*>(&pipeline.a_scales[from.stage][v * 8 + lane_m]);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kParts; ++i) {
-      product.weight_scales[i] =
-          pipeline.weight_scales[at.stage][Config::kScaleSpan == 1 ? channel_of(i) : i / 2];
+    for (int r = 0; r < 2; ++r) {
+      product.b_scales[r] =
+          pipeline.b_scales[from.stage][Config::kScaleSpan == 1 ? lane_n + 8 * r : 0];
     }
     wgmma_fence();
-#pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const uint32_t offset = pipeline.weight_offset(at) + part * kWgmmaRows * weights.row_offset;
-      block_product(product.values[part], weights.advanced(offset),
-                    tokens.advanced(pipeline.token_offset(at)));
-    }
+    block_product(product.values, b.advanced(pipeline.b_offset(from)),
+                  a.advanced(pipeline.a_offset(from)));
     wgmma_commit_group();
-    known_full = pipeline.is_full(at.next());
+    known_full = pipeline.is_full(from.next());
   };
 
-  const auto finish = [&](Product& product, Position at, auto pending) {
-    wgmma_wait_group<decltype(pending)::value>(product.values);
+  const auto add = [&](const Product& product) {
     pipeline.release(at, 0);
+    at.advance();
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const float2 token_scales = product.token_scales[i / 4];
-        const float scale = (i % 2 == 0 ? token_scales.x : token_scales.y) *
-                            product.weight_scales[2 * part + i / 2 % 2];
-        sums[part][i] += product.values[part][i] * scale;
-      }
+    for (int i = 0; i < kCount; ++i) {
+      const float2 a_scales = product.a_scales[i / 4];
+      const float scale = (i % 2 == 0 ? a_scales.x : a_scales.y) * product.b_scales[i / 2 % 2];
+      pin(sums[0][i] = fmaf(product.values[i], scale, sums[0][i]));
     }
   };
 
-  Position at;
+  Scheduler<Config> scheduler(args.schedule);
   Origin origin;
-  for (int tile = work.first; DenseTiles<Config>(args).locate(tile, origin); tile += work.stride) {
-    const auto column_of = [&](int i) {
-      return min(args.permutation.column_of(origin.channel + channel_of(i)), args.n - 1);
-    };
-    float channel_scales[2 * kParts];
-    float biases[2 * kParts];
+  for (int tile = work.first; scheduler.locate(tile, origin); tile += work.stride) {
+    ColumnTerms terms[2];
     cudaGridDependencySynchronize();
-    gather(channel_scales, args.channel_scale, 1.0F,
-           [&](int i) { return index_in(args.channel_scale, column_of(i)); });
-    gather(biases, args.bias, 0.0F, [&](int i) { return index_in(args.bias, column_of(i)); });
+    load_terms(terms, args.epilogue, 0, work.slice == 0,
+               [&](int r) { return args.epilogue.clamped_column(origin.n + lane_n + 8 * r); });
 
-    overlap_steps<Product>(work.steps.end - work.steps.begin, at, start, finish,
-                           [&] { clear(sums); });
-
+    Product even;
+    Product odd;
+    start(even, at);
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int own = 2 * part + i / 2 % 2;
-        sums[part][i] =
-            sums[part][i] * channel_scales[own] + (work.slice == 0 ? biases[own] : 0.0F);
-      }
+    for (float& sum : sums[0]) sum = 0;
+    int left = work.steps.end - work.steps.begin;
+#pragma unroll 1
+    for (; left > 2; left -= 2) {
+      start(odd, at.next());
+      wgmma_wait_group<1>(even.values);
+      add(even);
+      start(even, at.next());
+      wgmma_wait_group<1>(odd.values);
+      add(odd);
     }
-    if (args.slices.value > 1) inbox.exchange(warp, sums);
-    with_format(args.out.format, [&](auto format) {
-      store_tile<decltype(format)::value>(args, inbox, origin, warp, sums);
+    if (left == 2) {
+      start(odd, at.next());
+      wgmma_wait_group<1>(even.values);
+      add(even);
+      wgmma_wait_group<0>(odd.values);
+      add(odd);
+    } else {
+      wgmma_wait_group<0>(even.values);
+      add(even);
+    }
+
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[0][i] = finish(sums[0][i], terms[i / 2 % 2]);
+    if (args.schedule.slices.value > 1) inbox.exchange(warp, sums);
+    with_format(args.epilogue.out.format, [&](auto format) {
+      store_transposed<decltype(format)::value>(args, inbox, origin, warp, sums);
     });
   }
 }
 
-}  // namespace torch_ck::gpu::hopper
+}  // namespace torch_ck::gpu::hopper::fp8

@@ -1,80 +1,88 @@
-// Chooses among the wgmma kernels. A pure function of the problem and the device.
+// Plans for the FP8 x FP8 kernels. Pure functions of the problem and the device.
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "core/grouped.h"
-#include "core/problem.h"
+#include "gpu/hopper/planning.h"
 
-namespace torch_ck::gpu::hopper {
+namespace torch_ck::gpu::hopper::fp8 {
 
-inline constexpr int kMaxClusterSize = 8;
+enum class Kernel : uint8_t { kDecode, kPrefill };
 
-// Sharing weights by multicast pays on wide tiles, and slows the main loop of narrow ones.
-constexpr bool may_pair(int tokens, int channels) { return tokens == 128 && channels >= 192; }
-
-// A compiled kernel. Tokens are rows of the output and channels are its columns.
 struct Tile {
-  int tokens;
-  int channels;
-  bool decode;              // weights take wgmma's 64-row side and tokens its flexible side
-  int scale_span;           // channels that must share a scale that varies along K
-  float step_microseconds;  // for one K block, with the SM to itself
-  int blocks_per_sm;        // 2 leaves half of the SM free for the next kernel to start in
+  Kernel kernel;
+  int m;
+  int n;
+  int scale_span;     // columns that must share a scale of B that varies along K
+  int blocks_per_sm;  // 2 leaves half of the SM free for the next kernel to start in
   bool also_grouped = false;
 
-  [[nodiscard]] constexpr int math_groups() const { return decode ? 1 : tokens / 64; }
+  [[nodiscard]] constexpr int math_groups() const { return kernel == Kernel::kDecode ? 1 : m / 64; }
+
+  // Sharing B by multicast pays on wide tiles, and slows the main loop of narrow ones.
+  [[nodiscard]] constexpr bool may_pair() const { return m == 128 && n >= 192; }
 };
 
+// The odd widths fill the last wave.
 inline constexpr std::array<Tile, 18> kTiles = {{
-    {8, 64, true, 64, 0.133F, 2},
-    {16, 64, true, 64, 0.114F, 2},
-    {32, 64, true, 64, 0.144F, 2},
-    {64, 64, true, 1, 0.3F, 2},
-    {64, 32, false, 32, 0.101F, 2},
-    {64, 48, false, 16, 0.113F, 2},
-    {64, 64, false, 64, 0.129F, 2, true},
-    {64, 80, false, 16, 0.159F, 1},
-    {64, 128, false, 128, 0.268F, 1, true},
-    {128, 64, false, 64, 0.174F, 1},
-    {128, 80, false, 16, 0.199F, 1},
-    {128, 96, false, 32, 0.236F, 1},
-    {128, 128, false, 128, 0.26F, 1, true},
-    {128, 144, false, 16, 0.315F, 1},
-    {128, 160, false, 32, 0.34F, 1},
-    {128, 192, false, 64, 0.406F, 1},
-    {128, 224, false, 32, 0.48F, 1},
-    {128, 256, false, 128, 0.519F, 1, true},
+    {Kernel::kDecode, 8, 64, 64, 2},
+    {Kernel::kDecode, 16, 64, 64, 2},
+    {Kernel::kDecode, 32, 64, 64, 2},
+    {Kernel::kDecode, 64, 64, 1, 2},
+    {Kernel::kPrefill, 64, 32, 32, 2},
+    {Kernel::kPrefill, 64, 48, 16, 2},
+    {Kernel::kPrefill, 64, 64, 64, 2, true},
+    {Kernel::kPrefill, 64, 80, 16, 1},
+    {Kernel::kPrefill, 64, 128, 128, 1, true},
+    {Kernel::kPrefill, 128, 64, 64, 1},
+    {Kernel::kPrefill, 128, 80, 16, 1},
+    {Kernel::kPrefill, 128, 96, 32, 1},
+    {Kernel::kPrefill, 128, 128, 128, 1, true},
+    {Kernel::kPrefill, 128, 144, 16, 1},
+    {Kernel::kPrefill, 128, 160, 32, 1},
+    {Kernel::kPrefill, 128, 192, 64, 1},
+    {Kernel::kPrefill, 128, 224, 32, 1},
+    {Kernel::kPrefill, 128, 256, 128, 1, true},
 }};
 
-struct Device {
-  // How many clusters of each size fit at one block to an SM. Entry 1 is the number of SMs.
-  std::array<int, kMaxClusterSize + 1> clusters{};
+// Fitted by benchmarks/plans.cu on an H100 SXM. Times are in microseconds.
+struct CostModel {
+  // One K block of each tile, with the SM to itself.
+  std::array<double, kTiles.size()> step = {0.133, 0.114, 0.144, 0.3,   0.101, 0.113,
+                                            0.129, 0.159, 0.268, 0.174, 0.199, 0.236,
+                                            0.26,  0.315, 0.34,  0.406, 0.48,  0.519};
+  double shared_intake = 0.0025;
+  double clock_sag = 0.016;
+  double scatter = 0.431;
+  double scatter_hidden = 0.279;
+  double tile_change = 0.0857;
+  double paired = 0.972;
+  double output_bytes = 1.31;
+  double bytes_per_microsecond = 4.19e6;
+  double uneven_memory = 0.179;
+  double shallow_memory = 0.352;
+  double start = 1.05;
+  double start_without_room = 0.275;
+  double late_start = 2.06;
+  double store = 0.334;
+  double exchange = 0.517;
+  double exchange_area = 0.265;
+  double exchange_traffic = 2.3;
 };
 
 struct Plan {
-  int tile = 0;                   // index into kTiles
-  int slices = 1;                 // of K; the blocks of a cluster take one each
-  bool paired = false;            // two blocks share each weight tile by multicast; needs one slice
+  int tile = 0;  // index into kTiles
+  Grid grid;
+  bool paired = false;            // two blocks share each tile of B by multicast; needs one slice
   bool alone = false;             // a block that could share its SM asks for all of it
   bool starts_next_early = true;  // lets the next kernel start before this one ends
-  int blocks = 0;                 // in the grid
-  int band_height = 16;           // token tiles that the grid runs down before it moves along
-  int prefetch_steps = 0;  // K blocks of weights that a block pulls into L2 before it may read
-  float microseconds = 0;  // predicted
+  int band_height = 16;           // tiles along M that the grid runs down before it moves along N
+  double microseconds = 0;        // predicted
 };
 
-// Every plan that can run the problem; none if it belongs to the tile engine.
-std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device);
-std::vector<Plan> candidate_plans(const GroupedProblem& problem, const Device& device);
+// Every plan that can run the problem.
+std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
+                                  const CostModel& model = {});
 
-std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device);
-std::optional<Plan> best_plan(const GroupedProblem& problem, const Device& device);
-
-// Rows from one expert's weights to the next one's, for a problem that has a plan.
-int64_t rows_between_experts(const GroupedProblem& problem);
-
-}  // namespace torch_ck::gpu::hopper
+}  // namespace torch_ck::gpu::hopper::fp8

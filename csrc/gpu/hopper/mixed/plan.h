@@ -1,66 +1,121 @@
-// Chooses among the wgmma kernels for weight-only quantization and INT8. A pure function of the
-// problem and the device.
+// Plans for the mixed kernel: 16-bit A against 8- or 4-bit B, and INT8 x INT8. Pure functions of
+// the problem and the device.
 #pragma once
 
 #include <array>
-#include <optional>
 #include <vector>
 
-#include "core/problem.h"
-#include "gpu/hopper/fp8/plan.h"
+#include "gpu/hopper/mixed/folding.h"
+#include "gpu/hopper/planning.h"
 
 namespace torch_ck::gpu::hopper::mixed {
 
-// Tokens are rows of the output and channels are its columns. Tiles differ only in their tokens.
-inline constexpr int kChannels = 128;
-inline constexpr int kFamilyTiles = 5;
+inline constexpr int kTileN = 128;
 
 // Small blocks share an SM, with each other or with the next kernel.
-CK_HOST_DEVICE constexpr int blocks_per_sm(int tile_tokens) { return tile_tokens <= 64 ? 2 : 1; }
+CK_HOST_DEVICE constexpr int blocks_per_sm(int tile_m) { return tile_m <= 64 ? 2 : 1; }
 
-// K is dealt out in steps of 256 bytes of each token.
-CK_HOST_DEVICE constexpr int step_depth(Format tokens) { return 2048 / bits_of(tokens); }
+// The main loop walks K in steps of 256 bytes of A.
+CK_HOST_DEVICE constexpr int step_k(Format a) { return 2048 / bits_of(a); }
+
+// One kernel is compiled for each tile of each family.
+inline constexpr int kFamilyTiles = 5;
 
 struct Family {
-  Format tokens;
-  int weight_bits;
-  // For one step with the SM to itself: what any tile takes, and what each 128 tokens take.
-  float step_microseconds;
-  float token_microseconds;
-
-  // The tile engine measures faster on 4-bit weights with 16 tokens or fewer.
-  [[nodiscard]] constexpr int least_tokens() const { return weight_bits == 4 ? 17 : 1; }
-
-  [[nodiscard]] constexpr std::array<int, kFamilyTiles> tile_tokens() const {
-    if (weight_bits == 4) return {32, 64, 128, 192, 256};
-    return {16, 32, 64, 128, 256};
-  }
+  Format a;
+  int b_bits;
+  std::array<int, kFamilyTiles> tile_m;
 };
 
-inline constexpr std::array<Family, 6> kFamilies = {{
-    {Format::kBFloat16, 4, 0.46F, 0.44F},
-    {Format::kFloat16, 4, 0.46F, 0.44F},
-    {Format::kBFloat16, 8, 0.38F, 0.46F},
-    {Format::kFloat16, 8, 0.38F, 0.46F},
-    {Format::kInt8, 8, 0.51F, 0.43F},
-    {Format::kE4M3, 4, 1.16F, 1.03F},
+inline constexpr std::array<Family, 5> kFamilies = {{
+    {Format::kBFloat16, 4, {32, 64, 128, 192, 256}},
+    {Format::kFloat16, 4, {32, 64, 128, 192, 256}},
+    {Format::kBFloat16, 8, {16, 32, 64, 128, 256}},
+    {Format::kFloat16, 8, {16, 32, 64, 128, 256}},
+    {Format::kInt8, 8, {16, 32, 64, 128, 256}},
 }};
 
-struct Plan {
-  int family = 0;          // index into kFamilies
-  int tile = 0;            // index into its tile_tokens()
-  int slices = 1;          // of K; the blocks of a cluster take one each
-  int blocks = 0;          // in the grid
-  int prefetch_steps = 0;  // of weights that a block pulls into L2 before it may read
-  int lead_steps = 0;      // still to load when a block lets the next kernel start
-  float microseconds = 0;  // predicted
+// Stands for e5m2 and the two FNUZ formats, which share a conversion.
+inline constexpr Format kOtherFp8 = Format::kE5M2;
 
-  [[nodiscard]] constexpr int tokens() const { return kFamilies[family].tile_tokens()[tile]; }
+// A kernel for 16-bit A holds all the main loops for its width of B. A call takes the first that
+// fits it.
+struct Loop {
+  Format b;
+  Scaling scaling;
+  int group;  // the fewest elements of K that a scale may cover; for kMicro, exactly so many
 };
 
-// Every plan that can run the problem; none if it belongs to another kernel.
-std::vector<Plan> candidate_plans(const GemmProblem& problem, const Device& device);
+inline constexpr std::array<Loop, 16> kLoops = {{
+    {Format::kInt4, Scaling::kFolded, 128},
+    {Format::kInt4, Scaling::kFolded, 32},
+    {Format::kInt4, Scaling::kRescaled, 128},
+    {Format::kInt4, Scaling::kRescaled, 32},
+    {Format::kFp4, Scaling::kMicro, 32},
+    {Format::kFp4, Scaling::kMicro, 16},
+    {Format::kFp4, Scaling::kRescaled, 32},
+    {Format::kInt8, Scaling::kNone, 128},
+    {Format::kInt8, Scaling::kRescaled, 128},
+    {Format::kInt8, Scaling::kRescaled, 32},
+    {Format::kE4M3, Scaling::kNone, 128},
+    {Format::kE4M3, Scaling::kMicro, 32},
+    {Format::kE4M3, Scaling::kRescaled, 128},
+    {Format::kE4M3, Scaling::kRescaled, 32},
+    {kOtherFp8, Scaling::kNone, 128},
+    {kOtherFp8, Scaling::kRescaled, 32},
+}};
 
-std::optional<Plan> best_plan(const GemmProblem& problem, const Device& device);
+// Fitted by benchmarks/plans.cu on an H100 SXM. Times are in microseconds.
+struct CostModel {
+  // One step with the SM to itself: what any tile takes, and what each 128 rows of A take.
+  struct Step {
+    double fixed;
+    double rows;
+  };
+  std::array<Step, kLoops.size()> step = {{{0.46, 0.44},
+                                           {0.55, 0.47},
+                                           {0.48, 0.46},
+                                           {0.7, 0.55},
+                                           {0.46, 0.44},
+                                           {0.5, 0.45},
+                                           {0.7, 0.55},
+                                           {0.38, 0.46},
+                                           {0.45, 0.48},
+                                           {0.7, 0.55},
+                                           {0.38, 0.46},
+                                           {0.45, 0.47},
+                                           {0.45, 0.48},
+                                           {0.7, 0.55},
+                                           {0.55, 0.48},
+                                           {0.8, 0.58}}};
+  Step int8_step = {0.51, 0.43};
+  double shared_sm = 0.76;
+  double large_cluster = 1.19;
+  double clock_sag = 0.30;
+  double tile_change = 1.36;
+  double bytes_per_microsecond = 3.09e6;
+  double shallow_memory = 16.43;
+  double start = 0.80;
+  double start_without_room = 1.41;
+  double exchange = 3.92;
+  double overlap = 4.92;
+};
+
+struct Plan {
+  int family = 0;  // index into kFamilies
+  int tile = 0;    // index into its tile_m
+  int loop = 0;    // index into kLoops
+  Grid grid;
+  double microseconds = 0;  // predicted
+
+  [[nodiscard]] constexpr int tile_m() const { return kFamilies[family].tile_m[tile]; }
+};
+
+// Every plan that can run the problem.
+std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
+                                  const CostModel& model = {});
+
+// Whether, in every row of every expert, B's scales can be read in aligned runs of `count` bytes.
+bool has_scales_in_runs(const Problem& problem, int count);
 
 }  // namespace torch_ck::gpu::hopper::mixed

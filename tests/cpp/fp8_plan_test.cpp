@@ -1,6 +1,4 @@
-// What must hold of any plan, however the cost model is tuned.
-#include "gpu/hopper/fp8/plan.h"
-
+// What must hold of any plan for FP8 x FP8, however the cost model is tuned.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "core/split_k.h"
+#include "gpu/hopper/plan.h"
 
 namespace torch_ck::gpu::hopper {
 namespace {
@@ -36,18 +35,19 @@ GemmProblem block_scaled(int m, int n, int k) {
 
 void expect_launchable(const GemmProblem& problem) {
   SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k);
-  const std::optional<Plan> plan = best_plan(problem, kH100);
-  ASSERT_TRUE(plan);
-  ASSERT_GE(plan->slices, 1);
-  EXPECT_LE(plan->slices, k_blocks(problem.k));
-  EXPECT_LE(plan->slices, kMaxClusterSize);
-  EXPECT_TRUE(problem.split_k == 0 || plan->slices == problem.split_k);
-  EXPECT_GT(plan->blocks, 0);
-  EXPECT_EQ(plan->blocks % plan->slices, 0);
-  EXPECT_TRUE(std::isfinite(plan->microseconds) && plan->microseconds > 0);
+  const std::optional<Plan> best = best_plan(problem, kH100);
+  ASSERT_TRUE(best);
+  const auto& plan = std::get<fp8::Plan>(best->kernel);
+  ASSERT_GE(plan.grid.slices, 1);
+  EXPECT_LE(plan.grid.slices, k_blocks(problem.k));
+  EXPECT_LE(plan.grid.slices, kMaxClusterSize);
+  EXPECT_TRUE(problem.split_k == 0 || plan.grid.slices == problem.split_k);
+  EXPECT_GT(plan.grid.blocks, 0);
+  EXPECT_EQ(plan.grid.blocks % plan.grid.slices, 0);
+  EXPECT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds > 0);
 }
 
-TEST(HopperPlan, EveryAlignedShapeHasALaunchablePlan) {
+TEST(Fp8Plan, EveryAlignedShapeHasALaunchablePlan) {
   for (const int m : {1, 9, 64, 65, 300, 4096, 70000}) {
     for (const int n : {1, 100, 576, 7168, 131072}) {
       for (const int k : {16, 128, 400, 7168, 65536}) expect_launchable(block_scaled(m, n, k));
@@ -55,7 +55,7 @@ TEST(HopperPlan, EveryAlignedShapeHasALaunchablePlan) {
   }
 }
 
-TEST(HopperPlan, TakesTheCallersSplit) {
+TEST(Fp8Plan, TakesTheCallersSplit) {
   for (const int m : {1, 100, 4096}) {
     GemmProblem problem = block_scaled(m, 7168, 1280);
     for (problem.split_k = 1; problem.split_k <= kMaxClusterSize; ++problem.split_k) {
@@ -64,8 +64,8 @@ TEST(HopperPlan, TakesTheCallersSplit) {
   }
 }
 
-TEST(HopperPlan, SplitsALongSumOverFewColumns) {
-  EXPECT_GT(best_plan(block_scaled(1, 256, 16384), kH100).value().slices, 1);
+TEST(Fp8Plan, SplitsALongSumOverFewColumns) {
+  EXPECT_GT(best_plan(block_scaled(1, 256, 16384), kH100).value().slices(), 1);
 }
 
 GroupedProblem experts_of(int experts, int rows, int n, int k) {
@@ -77,48 +77,63 @@ GroupedProblem experts_of(int experts, int rows, int n, int k) {
 }
 
 // A split grid is not persistent, so it must have a cluster for each tile of any routing.
-TEST(HopperPlan, ASplitGroupHasClustersForTheWorstRouting) {
+TEST(Fp8Plan, ASplitGroupHasClustersForTheWorstRouting) {
   for (const int experts : {1, 3, 64}) {
     for (const int rows : {1, 50, 200, 5000}) {
       GroupedProblem problem = experts_of(experts, rows, 400, 1024);
       problem.first.split_k = 2;
-      const std::vector<Plan> plans = candidate_plans(problem, kH100);
+      const std::vector<fp8::Plan> plans = fp8::candidate_plans(problem, kH100);
       ASSERT_FALSE(plans.empty());
-      for (const Plan& plan : plans) {
-        const Tile& tile = kTiles[plan.tile];
+      for (const fp8::Plan& plan : plans) {
+        const fp8::Tile& tile = fp8::kTiles[plan.tile];
         // One row for every expert but the last.
         const int single = std::min(experts, rows) - 1;
-        const int token_tiles = single + ceil_div(rows - single, tile.tokens);
+        const int m_tiles = single + ceil_div(rows - single, tile.m);
         EXPECT_TRUE(tile.also_grouped && !plan.paired);
-        EXPECT_GE(plan.blocks, 2 * token_tiles * ceil_div(400, tile.channels));
+        EXPECT_GE(plan.grid.blocks, 2 * m_tiles * ceil_div(400, tile.n));
       }
     }
   }
 }
 
-TEST(HopperPlan, LeavesStacksThatAreNoTallMatrix) {
+TEST(Fp8Plan, LeavesStacksThatAreNoTallMatrix) {
   GroupedProblem problem = experts_of(8, 64, 1024, 2048);
   EXPECT_TRUE(best_plan(problem, kH100));
-  EXPECT_EQ(rows_between_experts(problem), 1024);
+  EXPECT_EQ(Problem(problem).rows_between_experts(), 1024);
   problem.strides.b += kChunkBytes;
   EXPECT_FALSE(best_plan(problem, kH100));
   EXPECT_FALSE(best_plan(experts_of(1 << 22, 64, 1024, 2048), kH100));
 }
 
-TEST(HopperPlan, LeavesToTheTileEngineWhatItCannotRun) {
-  const auto is_taken = [](auto change) {
+TEST(Fp8Plan, UnderBatchInvarianceNeitherFamilyNorSplitDependsOnM) {
+  for (const uint8_t row_shift : {0, 7}) {
+    for (const int m : {1, 16, 100, 4096}) {
+      GemmProblem problem = block_scaled(m, 256, 16384);
+      problem.b_scale.row_shift = row_shift;
+      problem.batch_invariant = true;
+      problem.a.row_stride += m % 3;
+      const Plan plan = best_plan(problem, kH100).value();
+      EXPECT_TRUE(std::holds_alternative<fp8::Plan>(plan.kernel));
+      EXPECT_EQ(plan.slices(), 1);
+    }
+  }
+}
+
+TEST(Fp8Plan, PassesOnWhatItCannotRun) {
+  const auto route = [](auto change) {
     GemmProblem problem = block_scaled(64, 1024, 2048);
     change(problem);
-    return best_plan(problem, kH100).has_value();
+    const std::string name = best_plan(problem, kH100) ? name_of(*best_plan(problem, kH100)) : "";
+    return name.substr(0, name.find('/'));
   };
-  EXPECT_TRUE(is_taken([](GemmProblem&) {}));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { p.k = 0; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { p.b.format = Format::kE4M3Fnuz; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { ++p.a.data; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { ++p.a.row_stride; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { p.a_scale.k_shift = 4; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { p.split_k = kMaxClusterSize + 1; }));
-  EXPECT_FALSE(is_taken([](GemmProblem& p) { p.batch_invariant = true; }));
+  EXPECT_EQ(route([](GemmProblem&) {}), "fp8");
+  EXPECT_EQ(route([](GemmProblem& p) { ++p.a.data; }), "copy+fp8");
+  EXPECT_EQ(route([](GemmProblem& p) { ++p.a.row_stride; }), "copy+fp8");
+  EXPECT_EQ(route([](GemmProblem& p) { p.b.format = Format::kE4M3Fnuz; }), "widen+mixed");
+  EXPECT_EQ(route([](GemmProblem& p) { p.a_scale.k_shift = 4; }), "widen+mixed");
+  EXPECT_EQ(route([](GemmProblem& p) { p.k = 0; }), "");
+  EXPECT_EQ(route([](GemmProblem& p) { ++p.b.data; }), "");
+  EXPECT_EQ(route([](GemmProblem& p) { p.split_k = kMaxClusterSize + 1; }), "");
 }
 
 }  // namespace
