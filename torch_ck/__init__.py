@@ -1,5 +1,7 @@
 """Quantized GEMM for PyTorch. Importing this package registers `torch.ops.ck`."""
 
+from typing import TYPE_CHECKING
+
 from torch_ck import _ops  # noqa: F401 (first, so that an old PyTorch gets a clear error)
 
 # isort: split
@@ -23,6 +25,9 @@ from torch_ck._ops.functions import (
 )
 from torch_ck._ops.mhc import mhc_post, mhc_pre
 from torch_ck._ops.preshuffle import preshuffle, unshuffle
+
+if TYPE_CHECKING:
+    from torch_ck._models.config import TorchCkConfig as TorchCkConfig
 
 _old_names.register()
 
@@ -50,3 +55,15 @@ __all__ = [
     "save_pretrained",
     "unshuffle",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`TorchCkConfig` needs Transformers, which is optional and slow to import."""
+    if name != "TorchCkConfig":
+        raise AttributeError(f"module 'torch_ck' has no attribute {name!r}")
+    from torch_ck._models.saving import require_transformers
+
+    require_transformers()
+    from torch_ck._models.quantizer import TorchCkConfig
+
+    return TorchCkConfig

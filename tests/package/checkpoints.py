@@ -6,6 +6,8 @@ returns a layer's stored tensors and the weight that they stand for.
 
 import copy
 import json
+import re
+import shutil
 
 import torch
 from emulation import FP4_VALUES, EmulatedLinear
@@ -53,6 +55,38 @@ def mxfp4(n, k):
     return {"weight": packed, "weight_scale": scale.byte()}, weight
 
 
+def nvfp4(elements="weight", outer="weight_scale_2"):
+    def write(n, k):
+        tensors, weight = mxfp4(n, k)
+        values = weight / spread(2.0 ** (tensors["weight_scale"] - 127.0), (1, 32), n, k)
+        scale = random_scales(n, k // 16, 200, torch.float8_e4m3fn)
+        factor = 1e-4 * (0.5 + torch.rand(()))
+        stored = 1 / factor.reshape(1) if "global" in outer else factor
+        tensors = {elements: tensors["weight"], "weight_scale": scale, outer: stored}
+        return tensors, values * spread(scale, (1, 16), n, k) * factor
+
+    return write
+
+
+def with_tensors(write, **more):
+    def write_more(n, k):
+        tensors, weight = write(n, k)
+        return tensors | more, weight
+
+    return write_more
+
+
+def gptq_int8(symmetric):
+    def write(n, k):
+        codes, scale = torch.randint(256, (n, k)), random_scales(n, k // 64, 5e-4, torch.float16)
+        zero = torch.full(scale.shape, 128) if symmetric else torch.randint(100, 156, scale.shape)
+        qweight, qzeros = (x.byte().contiguous().view(torch.int32) for x in (codes, zero.T - 1))
+        weight = (codes - spread(zero, (1, 64), n, k)) * spread(scale, (1, 64), n, k)
+        return {"qweight": qweight.T, "qzeros": qzeros, "scales": scale.T}, weight
+
+    return write
+
+
 def int4_layer(n, k, group, symmetric, lowest_zero=0, shuffled=False):
     group = k if group == -1 else group
     groups = (torch.randperm(k) if shuffled else torch.arange(k)) // group
@@ -87,6 +121,27 @@ def quark_int4(signed, order):
     return write
 
 
+def quark_signed_awq(n, k):
+    tensors, weight = quark_int4(True, AWQ_ORDER)(n, k)
+    return dict(zip(("qweight", "qzeros", "scales"), tensors.values(), strict=True)), weight
+
+
+def quark_int4_channels(two_stages):
+    def write(n, k):
+        codes, scale, _, _, weight = int4_layer(n, k, -1, symmetric=True)
+        tensors = {"weight": words(codes - 8, AWQ_ORDER), "weight_scale": scale[:, 0]}
+        if two_stages:
+            tensors |= {"weight_scale": torch.tensor(0.25), "weight_scale_2": 4 * scale[:, 0]}
+        return tensors, weight
+
+    return write
+
+
+def int4_in_bytes(n, k):
+    codes, scale, _, _, weight = int4_layer(n, k, 32, symmetric=True)
+    return {"weight": (codes - 8).char(), "weight_scale": scale}, weight
+
+
 def compressed_activation_order(n, k):
     codes, scale, _, groups, weight = int4_layer(n, k, 32, symmetric=True, shuffled=True)
     tensors = {"weight_packed": words(codes), "weight_shape": torch.tensor([n, k])}
@@ -102,6 +157,15 @@ def quark(weight, inputs=None, pack_method="reorder"):
     }
 
 
+def compressed(weights, inputs=None, targets=("Linear",), **more):
+    group = {"targets": list(targets), "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": group}} | more
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "producer": {"name": "modelopt"}}
+
+
 def entry(dtype, qscheme, **more):
     return {"dtype": dtype, "qscheme": qscheme, "is_dynamic": False} | more
 
@@ -110,6 +174,11 @@ BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
 MX = entry("fp4", "per_group", group_size=32, scale_format="e8m0")
 INT4_GROUPS = {"num_bits": 4, "type": "int", "group_size": 32, "actorder": "group"}
+FP4_GROUPS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+FP8_TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "iters": 200, "autoround_version": "0.5"}
+INT4_CHANNELS = entry("int4", "per_channel", ch_axis=0)
+FOLDED = {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}}
 
 # A name for the test: the settings, the writer, and how inputs are quantized.
 FORMATS = {
@@ -172,6 +241,51 @@ FORMATS = {
         quark_int4(False, range(8)),
         (),
     ),
+    "quark-int4-channel": (quark(INT4_CHANNELS), quark_int4_channels(False), ()),
+    "quark-w4a8": (
+        quark(
+            [entry("fp8_e4m3", "per_tensor"), INT4_CHANNELS],
+            entry("fp8_e4m3", "per_channel", is_dynamic=True),
+        ),
+        quark_int4_channels(True),
+        ("fp8", (1, -1)),
+    ),
+    "quark-awq": (
+        {"quant_method": "awq", "group_size": 32, "zero_point": False, "pack_method": "reorder"},
+        quark_signed_awq,
+        (),
+    ),
+    "compressed-nvfp4": (
+        compressed(FP4_GROUPS, FP4_GROUPS | {"dynamic": "local"}),
+        with_tensors(
+            nvfp4("weight_packed", "weight_global_scale"), input_global_scale=torch.ones(1)
+        ),
+        (),
+    ),
+    "compressed-w4a8-rotated": (
+        compressed({"num_bits": 4, "group_size": 32}, FP8_TOKENS, transform_config=FOLDED),
+        int4_in_bytes,
+        ("fp8", (1, -1)),
+    ),
+    "modelopt-fp8": (modelopt("FP8"), fp8(shape=(), static="input_scale"), ("fp8",)),
+    "modelopt-nvfp4": (modelopt("NVFP4"), with_tensors(nvfp4(), input_scale=torch.ones(())), ()),
+    "mxfp8": (
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        fp8((1, 32), "weight_scale_inv", torch.uint8),
+        ("fp8", (1, 32), torch.uint8),
+    ),
+    "fbgemm": (
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        fp8((1, -1)),
+        ("fp8", (1, -1)),
+    ),
+    "gptq-int8": (GPTQ | {"bits": 8}, gptq_int8(symmetric=True), ()),
+    "auto-round": (
+        AUTO_ROUND | {"packing_format": "auto_round", "sym": False},
+        gptq(64, False, 0),
+        (),
+    ),
+    "auto-round-awq": (AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, awq, ()),
 }
 
 
@@ -191,6 +305,32 @@ def write_checkpoint(folder, model, format):
     edit_tensors(folder, stored)
     edit_config(folder, quantization_config=settings)
     return emulated
+
+
+def quantize_files(folder, model, formats):
+    """Quantizes tensors under the names and shapes that the architecture's files give them.
+
+    `formats` maps a pattern of keys to a writer. Returns Transformers' model on the same values.
+    """
+    model.save_pretrained(folder / "plain")
+    plain, stored = load_file(folder / "plain" / "model.safetensors"), {}
+    for pattern, write in formats.items():
+        keys = [key for key in plain if re.search(pattern, key) and key not in stored]
+        assert keys, pattern
+        for key in keys:
+            stack = [write(*plain[key].shape[-2:]) for _ in range(plain[key].shape[:-2].numel())]
+            is_stack, stored[key] = plain[key].ndim == 3, None
+            plain[key] = torch.stack([weight for _, weight in stack]).view_as(plain[key]).float()
+            for part, tensor in stack[0][0].items():
+                name = key.removesuffix("weight") + part
+                name = name if key.endswith(".weight") else key + part.removeprefix("weight")
+                stored[name] = torch.stack([x[part] for x, _ in stack]) if is_stack else tensor
+    shutil.copytree(folder / "plain", folder, dirs_exist_ok=True)
+    edit_tensors(folder, stored)
+    edit_tensors(folder / "plain", plain)
+    reference, report = type(model).from_pretrained(folder / "plain", output_loading_info=True)
+    assert not report["missing_keys"]
+    return reference
 
 
 def edit_tensors(folder, changes):

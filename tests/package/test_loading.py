@@ -1,13 +1,34 @@
+import copy
 import json
-import re
 
 import pytest
 import torch
-from tiny_models import TOKENS, check_against, tiny_llama, transformers
+from tiny_models import (
+    TOKENS,
+    check_against,
+    require_same_logits,
+    tiny_llama,
+    tiny_mixture,
+    transformers,
+)
 
 # isort: split
-from checkpoints import FORMATS, GPTQ, edit_config, edit_tensors, write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, same_state
+from checkpoints import (
+    AUTO_ROUND,
+    FORMATS,
+    GPTQ,
+    compressed,
+    edit_config,
+    edit_tensors,
+    fp8,
+    gptq,
+    gptq_int8,
+    int4_in_bytes,
+    nvfp4,
+    quantize_files,
+    write_checkpoint,
+)
+from emulation import ALL_SCHEMES, EmulatedLinear, same_state
 
 import torch_ck
 
@@ -26,7 +47,7 @@ def test_formats(device, tmp_path, format):
     check_against(load(tmp_path, device), emulated)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_quantizes_while_loading(device, tmp_path, scheme):
     model = tiny_llama(torch.bfloat16, tie_word_embeddings=True)
     model.generation_config.max_new_tokens = 3
@@ -104,75 +125,101 @@ def test_the_rest_of_a_model_is_as_transformers_loads_it(tmp_path, architecture,
     assert torch.equal(loaded(TOKENS).logits, expected(TOKENS).logits)
 
 
-@pytest.mark.parametrize(
-    ("format", "part", "tensor", "cause"),
-    [
-        ("block", "weight_scale_inv", None, "weight_scale is missing"),
-        ("block", "weight_scale_inv", torch.ones(2, 3), "has shape [2, 3]; expected [3, 2]"),
-        ("block", "weight", torch.ones(320, 192), "weight_scale_inv is not part of"),
-        ("block", "weight_global_scale", torch.ones(1), "weight_global_scale is not part of"),
-        ("block", "weight_zero_point", torch.ones(3, 2), "weight_zero_point is not zero"),
-        ("fp8-static", "input_scale", None, "input_scale is missing"),
-        ("gptq", "g_idx", torch.zeros(192).int(), "g_idx does not put 64 inputs"),
-        ("gptq", "qweight", torch.ones(24, 320), "qweight has dtype torch.float32"),
-        ("awq", "qzeros", None, "qzeros is missing"),
-    ],
-)
-def test_bad_tensors_are_named(tmp_path, format, part, tensor, cause):
-    write_checkpoint(tmp_path, tiny_llama(), format)
-    edit_tensors(tmp_path, {f"{LAYER}.{part}": tensor})
-    with pytest.raises(ValueError, match=rf"model\.safetensors: {LAYER}\..*{re.escape(cause)}"):
-        load(tmp_path)
+def test_settings_by_layer(tmp_path):
+    """Each table gives the attention another group size, which the shapes alone would not allow."""
+    fine = {"group_size": 32}
+    formats = {r"self_attn.*weight": gptq(32, True, 1), r"mlp.*weight": gptq(64, True, 1)}
+    reference = quantize_files(tmp_path, tiny_llama(), formats)
+    by_name = {name: fine for name, _ in reference.named_modules() if "self_attn." in name}
+    auto_round = AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}
+    for settings in (
+        GPTQ | {"dynamic": {"-:.*lm_head": {}, r"+:.*\.self_attn\.": fine}},
+        auto_round | {"extra_config": by_name},
+        auto_round | {"extra_config": {".*self_attn.*": fine}},
+    ):
+        edit_config(tmp_path, quantization_config=settings)
+        require_same_logits(load(tmp_path), reference)
 
 
-def compressed(**group):
-    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float"}} | group
-    return {"quant_method": "compressed-tensors", "config_groups": {"a": group}}
+def test_modelopts_own_file_and_mixed_precision(tmp_path):
+    formats = {r"self_attn.*weight": fp8((1, -1)), r"mlp.*weight": nvfp4()}
+    reference = quantize_files(tmp_path, tiny_llama(), formats)
+    table = {
+        name: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN" if "attn" in name else "NVFP4"}
+        for name, _ in reference.named_modules()
+        if name.endswith("_proj")
+    }
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": table}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    edit_tensors(tmp_path, {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())})
+    require_same_logits(load(tmp_path, activations="none"), reference)
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        (GPTQ | {"bits": 3}, "bits is 3"),
-        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format"),
-        ({"quant_method": "awq", "version": "gemv"}, "version"),
-        ({"quant_method": "bitsandbytes"}, "quant_method"),
-        ({"quant_method": "quark"}, "'global_quant_config' is missing"),
-        ({"quant_method": "quark", "algo_config": [{"name": "rotation", "r4": True}]}, "rotation"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "rotations"),
-        (compressed(targets=["lm_head"]), "no entry"),
-        (compressed(weights={"num_bits": 2}), "num_bits is 2"),
-        (compressed(input_activations={"symmetric": False}), "activations='none'"),
-    ],
-)
-def test_unsupported_settings_are_named(tmp_path, settings, cause):
-    write_checkpoint(tmp_path, tiny_llama(), "block")
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_what_no_kernel_runs_is_dequantized(tmp_path, is_mixture):
+    model = tiny_mixture() if is_mixture else tiny_llama()
+    reference = quantize_files(tmp_path, model, {r"_proj\.weight": gptq_int8(symmetric=False)})
+    edit_config(tmp_path, quantization_config=GPTQ | {"bits": 8, "sym": False})
+    with pytest.warns(UserWarning, match="are dequantized"):
+        loaded = load(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_quantized_embeddings_and_routers(device, tmp_path, is_tied):
+    model = tiny_mixture(tie_word_embeddings=is_tied)
+    formats = {r"embed_tokens|mlp\.gate\.": int4_in_bytes, r"_proj\.weight": int4_in_bytes}
+    reference = quantize_files(tmp_path, model, formats)
+    targets = ["Linear", "Embedding"]
+    settings = compressed({"num_bits": 4, "group_size": 32}, targets=targets)
     edit_config(tmp_path, quantization_config=settings)
-    with pytest.raises(ValueError, match=rf"config\.json: .*q_proj: .*{cause}"):
-        load(tmp_path)
+    loaded = load(tmp_path, device)
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == is_tied
+    require_same_logits(loaded, reference)
 
 
-def test_bad_files_are_named(tmp_path):
-    tiny_llama().save_pretrained(tmp_path, max_shard_size="1MB")
-    with pytest.raises(ValueError, match="not quantized; expected a scheme"):
-        load(tmp_path)
-    with pytest.raises(ValueError, match="Linear to quantize"):
-        load(tmp_path, scheme="fp8-row", skip="*")
-    shard = sorted(tmp_path.glob("*.safetensors"))[1]
-    shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(ValueError, match=f"{shard.name} is truncated"):
-        load(tmp_path, scheme="fp8-row")
-    shard.unlink()
-    with pytest.raises(FileNotFoundError, match=f"{shard.name} is missing"):
-        load(tmp_path, scheme="fp8-row")
-    with pytest.raises(FileNotFoundError, match="not a folder"):
-        load(tmp_path / "absent")
+def test_autogptqs_file_name(tmp_path):
+    emulated = write_checkpoint(tmp_path, tiny_llama(), "gptq")
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-64g.safetensors")
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ))
+    check_against(load(tmp_path), emulated)
 
 
-def test_a_missing_weight_is_never_made_up(tmp_path):
+def test_the_keywords_of_transformers(tmp_path):
+    pytest.importorskip("accelerate")
+    write_checkpoint(tmp_path / "inner", tiny_llama(), "awq")
+    options = {
+        "subfolder": "inner",
+        "token": False,
+        "cache_dir": tmp_path,
+        "local_files_only": True,
+    }
+    options |= {"attn_implementation": "eager", "dtype": "float16", "rms_norm_eps": 0.5}
+    model = torch_ck.from_pretrained(tmp_path, device_map="cpu", **options)
+    assert (model.dtype, model.config._attn_implementation) == (torch.float16, "eager")
+    assert model.model.norm.variance_epsilon == 0.5
+    assert model.float()(TOKENS).logits.dtype == torch.float32
+    with pytest.raises(TypeError, match="no_such_keyword"):
+        load(tmp_path / "inner", no_such_keyword=1)
+
+
+def test_a_model_from_the_hubs_cache(tmp_path):
+    """Its files are links into another folder."""
+    model, repository = tiny_llama(), tmp_path / "models--a--b"
+    model.save_pretrained(repository / "blobs", max_shard_size="1MB")
+    (snapshot := repository / "snapshots" / ("1" * 40) / "inner").mkdir(parents=True)
+    for blob in (repository / "blobs").iterdir():
+        (snapshot / blob.name).symlink_to(f"../../../blobs/{blob.name}")
+    options = {"cache_dir": tmp_path, "local_files_only": True, "revision": "1" * 40}
+    loaded = load("a/b", scheme="fp8-row", subfolder="inner", **options)
+    assert loaded.name_or_path == "a/b"
+    assert same_state(loaded.state_dict(), torch_ck.quantize_model(model, "fp8-row").state_dict())
+
+
+def test_a_loaded_model_needs_its_files_no_more(tmp_path):
     write_checkpoint(tmp_path, tiny_llama(), "block")
-    with pytest.raises(ValueError, match="already quantized"):
-        load(tmp_path, scheme="mxfp4")
-    edit_tensors(tmp_path, {"model.norm.weight": None})
-    with pytest.raises(ValueError, match=r"model\.norm\.weight is missing"):
-        load(tmp_path)
+    model, file = load(tmp_path), tmp_path / "model.safetensors"
+    before = copy.deepcopy(model.state_dict())
+    with file.open("r+b") as content:
+        content.write(bytes(file.stat().st_size))
+    assert same_state(model.state_dict(), before)

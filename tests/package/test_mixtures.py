@@ -16,7 +16,15 @@ from tiny_models import (
 
 # isort: split
 from checkpoints import FORMATS, edit_config, edit_tensors, mxfp4, write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, distance, emulate_model, same_bits, same_state
+from emulation import (
+    ALL_SCHEMES,
+    SCHEMES,
+    EmulatedLinear,
+    distance,
+    emulate_model,
+    same_bits,
+    same_state,
+)
 
 import torch_ck
 from torch_ck import QuantExperts
@@ -154,7 +162,7 @@ def test_a_stack_of_too_few_experts_is_named(tmp_path):
     tiny_mixture("gpt_oss").save_pretrained(tmp_path)
     edit_tensors(tmp_path, {f"{EXPERTS}.down_proj_bias": torch.ones(3, 256)})
     with pytest.raises(
-        ValueError, match=r"down_proj_bias has shape \[3, 256\]; expected 4 experts"
+        ValueError, match=r"down_proj_bias has shape \[3, 256\]; expected \[4, 256\]"
     ):
         load(tmp_path, scheme="mxfp4")
 
@@ -254,10 +262,24 @@ def test_what_transformers_would_misread_is_not_saved(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             torch_ck.quantize_model(tiny_mixture(architecture), scheme).save_pretrained(tmp_path)
-    write_checkpoint(tmp_path / "in", looped(tiny_mixture()), "awq")
-    with pytest.raises(ValueError, match="has zero points"):
-        load(tmp_path / "in").save_pretrained(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("scheme", sorted(ALL_SCHEMES.keys() - SCHEMES.keys()))
+def test_experts_that_only_others_read_are_saved_with_a_warning(tmp_path, scheme):
+    model = torch_ck.quantize_model(tiny_mixture(), scheme)
+    with pytest.warns(UserWarning, match="Transformers' own reader"):
+        model.save_pretrained(tmp_path)
+    assert same_state(load(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+@torch.no_grad()
+def test_a_mixture_can_be_pickled(tmp_path, architecture):
+    model = torch_ck.quantize_model(tiny_mixture(architecture))
+    torch.save(model, tmp_path / "model.pt")
+    again = torch.load(tmp_path / "model.pt", weights_only=False)
+    assert torch.equal(*(x(TOKENS, use_cache=False).logits for x in (again, model)))
 
 
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "gpt_oss"])

@@ -1,13 +1,17 @@
+import ctypes
 import os
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
-from emulation import SCHEMES, check_layers_as_they_run, distance, emulate_model
+from emulation import ALL_SCHEMES, check_layers_as_they_run, distance, emulate_model, same_state
 from tiny_models import TOKENS, tiny_llama, transformers
 from torch import nn
 
 import torch_ck
 from torch_ck import QuantLinear
+from torch_ck._models.progress import layer_by_layer
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +21,7 @@ def quantized_names(model):
     return [name for name, module in modules if isinstance(module, QuantLinear)]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 @torch.no_grad()
 def test_logits_match_emulation(device, scheme):
     model, tokens = tiny_llama().to(device), TOKENS.to(device)
@@ -69,10 +73,67 @@ def test_a_pretrained_model_runs_on_the_gpu(cuda):
 
 @pytest.mark.parametrize(
     ("skip", "count"),
-    [((), 15), ("lm_head", 14), (["layers.0", "lm_head"], 7), (["*_proj"], 1), (["proj"], 15)],
+    [((), 15), ("lm_head", 14), (["layers.0", "lm_head"], 7), (["*_proj"], 1)],
 )
 def test_skip_matches_whole_parts_of_names(skip, count):
     assert len(quantized_names(torch_ck.quantize_model(tiny_llama(), skip=skip))) == count
+
+
+def test_a_pattern_that_matches_nothing_draws_a_warning():
+    with pytest.warns(UserWarning, match="'proj' of skip matches no layer"):
+        assert len(quantized_names(torch_ck.quantize_model(tiny_llama(), skip="proj"))) == 15
+
+
+def tiny_whisper():
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "vocab_size": 256}
+    sizes |= {f"{x}coder_{y}": 1 for x in ("en", "de") for y in ("layers", "attention_heads")}
+    config = transformers.WhisperConfig(**sizes, pad_token_id=0, begin_suppress_tokens=None)
+    return transformers.WhisperForConditionalGeneration(config).eval()
+
+
+def test_a_head_that_is_tied_under_another_name_stays(tmp_path):
+    tiny_whisper().save_pretrained(tmp_path)
+    loaded = torch_ck.from_pretrained(tmp_path, "cpu", scheme="fp8-block", progress=False)
+    older = torch_ck.quantize_model(tiny_whisper(), skip=())
+    older.tie_weights()
+    assert isinstance(older.proj_out, QuantLinear)
+    for model in (loaded, torch_ck.quantize_model(tiny_whisper())):
+        assert model.proj_out.weight is model.model.decoder.embed_tokens.weight
+        model.load_state_dict(older.state_dict())
+        assert same_state(model.state_dict(), older.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "left"),
+    [
+        ("mamba", {}, "dt_proj"),
+        (
+            "jamba",
+            {"intermediate_size": 64, "num_experts": 1, "use_mamba_kernels": False},
+            "dt_proj",
+        ),
+        ("bloom", {}, None),  # it reads weights only under a setting that is off
+    ],
+)
+@torch.no_grad()
+def test_layers_whose_parent_reads_the_weight_stay(device, architecture, sizes, left):
+    torch.manual_seed(0)
+    sizes = sizes | {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    expected = model(TOKENS.to(device), use_cache=False).logits
+    with pytest.warns(UserWarning, match="their parent reads") if left else nullcontext():
+        torch_ck.quantize_model(model, "int8-row")
+    plain = {n.rpartition(".")[2] for n, x in model.named_modules() if type(x) is nn.Linear}
+    assert plain == {"lm_head", left} - {None}
+    assert 0 < distance(model(TOKENS.to(device), use_cache=False).logits, expected) < 0.03
+
+
+def test_freed_memory_is_given_back_a_bounded_number_of_times(monkeypatch):
+    calls = []
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(malloc_trim=calls.append))
+    assert len(list(layer_by_layer(dict.fromkeys(range(5000), 10**8), "", show=False))) == 5000
+    assert 32 <= len(calls) <= 64
 
 
 def test_shared_layers_stay_shared_and_a_second_call_changes_nothing():

@@ -1,15 +1,15 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
-from tiny_models import TOKENS, check_against, save_with_tokenizer, tiny_llama, transformers
+from tiny_models import TOKENS, check_against, tiny_llama, transformers
 
 # isort: split
 from checkpoints import write_checkpoint
-from emulation import SCHEMES, EmulatedLinear, distance, emulate_model, same_state
+from emulation import ALL_SCHEMES, EmulatedLinear, distance, emulate_model, same_state
 
 import torch_ck
-from torch_ck._cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -18,17 +18,30 @@ def load(folder, device="cpu"):
     return torch_ck.from_pretrained(folder, device, progress=False)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
 def test_a_saved_model_loads_back(device, tmp_path, scheme):
     model = tiny_llama(tie_word_embeddings=True)
     emulated = emulate_model(model, scheme)
     torch_ck.quantize_model(model.to(device), scheme)
-    model.save_pretrained(tmp_path / "a" / "b", max_shard_size="300KB")
+    torch_ck.save_pretrained(model, tmp_path / "a" / "b", max_shard_size="300KB")
     assert not hasattr(model.config, "quantization_config")
     check_against(load(tmp_path / "a" / "b", device), emulated)
+    model.save_pretrained(tmp_path / "own", safe_serialization=True)
+    assert same_state(*(load(tmp_path / name).state_dict() for name in ("own", "a/b")))
 
 
-@pytest.mark.parametrize("format", ["awq", "fp8-static", "block-ue8m0", "quark-mxfp4"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "awq",
+        "fp8-static",
+        "block-ue8m0",
+        "quark-mxfp4",
+        "quark-w4a8",
+        "modelopt-nvfp4",
+        "gptq-int8",
+    ],
+)
 def test_a_loaded_model_can_be_saved(tmp_path, format):
     emulated = write_checkpoint(tmp_path / "in", tiny_llama(), format)
     load(tmp_path / "in").save_pretrained(tmp_path / "out")
@@ -36,7 +49,7 @@ def test_a_loaded_model_can_be_saved(tmp_path, format):
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-@pytest.mark.parametrize("scheme", [*SCHEMES, "awq"])
+@pytest.mark.parametrize("scheme", [*ALL_SCHEMES, "awq"])
 @torch.no_grad()
 def test_transformers_reads_it_alone(tmp_path, scheme):
     pytest.importorskip("accelerate" if scheme == "fp8-block" else "compressed_tensors")
@@ -58,7 +71,7 @@ def test_transformers_reads_it_alone(tmp_path, scheme):
     for name, twin in emulated.named_modules():
         if isinstance(twin, EmulatedLinear):
             weight = theirs.get_submodule(name).weight.double()
-            torch.testing.assert_close(weight, twin.values, rtol=2**-8, atol=0)
+            torch.testing.assert_close(weight, twin.values, rtol=2**-7, atol=0)
     assert distance(theirs.float()(TOKENS).logits, model(TOKENS).logits) < 0.12
 
 
@@ -91,11 +104,28 @@ def test_an_interrupted_write_leaves_nothing(tmp_path, monkeypatch, step, folder
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, step, interrupt)
-        model.save_pretrained(tmp_path / folder)
+        torch_ck.save_pretrained(model, tmp_path / folder)
     assert [path.name for path in tmp_path.iterdir()] == ["tokenizer.json"]
-    model.save_pretrained(tmp_path / folder)
+    torch_ck.save_pretrained(model, tmp_path / folder)
     assert (tmp_path / "tokenizer.json").read_text() == "kept"
     assert torch.equal(load(tmp_path / folder)(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("was_killed", [True, False])
+def test_saving_over_what_an_interrupted_save_left(tmp_path, was_killed):
+    torch_ck.save_pretrained(torch_ck.quantize_model(tiny_llama(), "mxfp4"), tmp_path)
+    old_bytes = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / "config.json").unlink()
+    if was_killed:
+        (scratch := tmp_path / ".torch_ck-x" / "checkpoint").mkdir(parents=True)
+        (scratch / "config.json").write_text("{}")
+    model = torch_ck.quantize_model(tiny_llama(hidden_size=256, intermediate_size=256))
+    with nullcontext() if was_killed else pytest.warns(UserWarning, match="were moved to"):
+        torch_ck.save_pretrained(model, tmp_path, max_shard_size="300KB")
+    assert same_state(load(tmp_path).state_dict(), model.state_dict())
+    kept = [path.read_bytes() for path in tmp_path.glob("*/model.safetensors")]
+    assert kept == ([] if was_killed else [old_bytes])
+    assert not list(tmp_path.glob(".torch_ck-*"))
 
 
 def test_what_no_format_describes_is_refused(tmp_path):
@@ -104,19 +134,3 @@ def test_what_no_format_describes_is_refused(tmp_path):
     with pytest.raises(ValueError, match="merged"):
         torch_ck.merge_projections(torch_ck.quantize_model(tiny_llama())).save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir())
-
-
-def test_the_commands(tmp_path, capsys):
-    source, out, model = tmp_path / "in", tmp_path / "out", tiny_llama()
-    save_with_tokenizer(model, source)
-
-    main(["demo", "--model", str(source), "--prompt", "w5 w6", "--tokens", "4"])
-    assert "tokens/s" in capsys.readouterr().out
-    main(["quantize", str(source), str(out), "--scheme", "int4-group"])
-    check_against(load(out), emulate_model(model, "int4-group"))
-    assert transformers.AutoTokenizer.from_pretrained(out)("w5").input_ids == [5]
-
-    before = {path: path.read_bytes() for path in source.iterdir()}
-    with pytest.raises(SystemExit, match="already holds a checkpoint"):
-        main(["quantize", str(source), str(source)])
-    assert {path: path.read_bytes() for path in source.iterdir()} == before

@@ -5,11 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_models import check_against, looped, tiny_llama, tiny_mixture, transformers
+from tiny_models import (
+    TOKENS,
+    check_against,
+    looped,
+    save_with_tokenizer,
+    tiny_llama,
+    tiny_mixture,
+    transformers,
+)
 
 # isort: split
 from checkpoints import edit_config, edit_tensors, int4_layer
-from emulation import EmulatedLinear
+from emulation import EmulatedLinear, distance
 from torch import nn
 
 import torch_ck
@@ -44,12 +52,17 @@ def projections(model):
         ("W4A16", ()),
         ("W4A16_ASYM", ()),
         ("MXFP4A16", ()),
+        ("MXFP8", ("fp8", (1, 32), torch.uint8)),
+        ("NVFP4A16", ()),
+        ("NVFP4", ()),
+        ("W4A8", ("int8", (1, -1))),
+        ("W4AFP8", ("fp8", (1, -1))),
     ],
 )
 def test_compressed_tensors(device, tmp_path, model, preset, inputs):
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, emulated = looped(model), looped(model)
     config = library.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
@@ -58,10 +71,14 @@ def test_compressed_tensors(device, tmp_path, model, preset, inputs):
         args = module.quantization_scheme.weights
         rows, columns = (1, 1, *module.weight_scale.shape)[-2:]
         blocks = module.weight.data.unflatten(1, (columns, -1)).unflatten(0, (rows, -1))
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+        outer = {}
+        if hasattr(module, "weight_global_scale"):
+            outer["global_scale"] = generate_gparam(blocks.min(), blocks.max())
+            module.weight_global_scale.data.copy_(outer["global_scale"])
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, **outer)
         module.weight_scale.data.copy_(scale.view_as(module.weight_scale))
         module.weight_zero_point.data.copy_(zero.view_as(module.weight_scale))
-        weight = library.fake_quantize(module.weight.data, scale, zero, args)
+        weight = library.fake_quantize(module.weight.data, scale, zero, args, **outer)
         emulated.set_submodule(name, twin := EmulatedLinear(weight, module.bias, *inputs))
         if hasattr(module, "input_scale"):
             twin.static_scale = module.input_scale.data.fill_(2.0**-5 + index / 512)
@@ -71,6 +88,21 @@ def test_compressed_tensors(device, tmp_path, model, preset, inputs):
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     check_against(load(tmp_path, device), emulated)
+
+
+def require_weights_near(model, original, limit):
+    """A misread scale, zero point or order is off by far more than rounding is."""
+    for name, linear in projections(original):
+        holder, _, place = name.partition(".experts.")
+        if place:
+            index, part = place.split(".")
+            gate_up, down = (
+                x[int(index)] for x in model.get_submodule(holder).experts.dequantize()
+            )
+            weight = down if part == "down_proj" else gate_up.chunk(2)[part == "up_proj"]
+        else:
+            weight = model.get_submodule(name).dequantize()
+        assert distance(weight, linear.weight.detach()) < limit, name
 
 
 def emulate_layers(model, is_quantized, inputs=()):
@@ -176,6 +208,10 @@ def test_gptqmodel(device, tmp_path, model, version, sym, desc_act):
         ("mxfp4", ("fp4", (1, 32), torch.uint8)),
         ("int4_wo_64", ()),
         ("uint4_wo_32", ()),
+        ("int4_wo_per_channel", ()),
+        ("uint4_wo_per_channel", ()),
+        ("int4_fp8", ("fp8", (-1, -1))),
+        ("nvfp4", ()),
     ],
 )
 def test_quark(device, tmp_path, model, scheme, inputs):
@@ -195,3 +231,47 @@ def test_quark(device, tmp_path, model, scheme, inputs):
             twin.static_scale = module.input_quantizer.scale.clone()
     library.export_safetensors(quantizer.freeze(model), tmp_path)
     check_against(load(tmp_path, device), emulated)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "FP8_DEFAULT_CFG",
+        "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+        "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
+        "NVFP4_DEFAULT_CFG",
+        "MXFP8_DEFAULT_CFG",
+    ],
+)
+def test_modelopt(device, tmp_path, model, recipe):
+    """Its simulation needs a GPU, so the judge is the model from before quantizing."""
+    library = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    original = looped(model)
+    model.config.architectures = [type(model).__name__]
+    library.quantize(model, getattr(library, recipe), lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    require_weights_near(load(tmp_path, device), original, 0.11 if "FP4" in recipe else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("auto_round", {"sym": True}),
+        ("auto_round", {"sym": False}),
+        ("auto_round:gptqmodel", {"sym": False}),
+        ("auto_round", {"scheme": "W8A16"}),
+        ("auto_gptq", {"layer_config": {"self_attn": {"bits": 8, "group_size": 64}}}),
+        ("auto_awq", {"sym": False}),
+    ],
+)
+def test_auto_round(device, tmp_path, model, format, options):
+    library = pytest.importorskip("auto_round")
+    save_with_tokenizer(model, tmp_path / "plain")
+    tool = library.AutoRound(
+        str(tmp_path / "plain"), iters=0, disable_opt_rtn=True, group_size=32, **options
+    )
+    tool.quantize_and_save(str(tmp_path / "out"), format=format)
+    (config,) = (tmp_path / "out").rglob("config.json")
+    require_weights_near(load(config.parent, device), looped(model), 0.11)

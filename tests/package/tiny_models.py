@@ -130,3 +130,12 @@ def check_against(model, emulated):
     is_mixture = any(isinstance(m, LoopedExperts) for m in emulated.modules())
     measure = distance_of_mixtures if is_mixture else distance
     assert measure(logits, expected) < (0.12 if rounds_inputs else 0.01)
+
+
+@torch.no_grad()
+def require_same_logits(model, reference):
+    """For 16-bit inputs, against Transformers' model on the dequantized weights."""
+    logits, expected = (
+        x(input_ids=TOKENS.to(x.device), use_cache=False)[0] for x in (model, reference)
+    )
+    assert distance_of_mixtures(logits, expected) < 0.015

@@ -1,123 +1,185 @@
 """A checkpoint's files, read one tensor at a time."""
 
 import json
+import math
 import os
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
+import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+from torch_ck._checkpoint import limits
 
 # What a model needs besides its weights and config: the tokenizer, processors and the licence.
 COMPANIONS = (
     *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "*tokens*.json"),
     *("chat_template*", "*processor_config.json", "LICENSE*", "NOTICE*"),
 )
-# Older GPTQ and AWQ tools keep their settings in a file of their own.
-_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Some tools keep their settings in a file of their own.
+_SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+}
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > limits.JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {limits.JSON_BYTES >> 20} MiB")
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path}: expected a JSON object")
     return content
 
 
-def _shard_names(folder: Path) -> list[str]:
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    return sorted(set(_read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
+def _inside(name: Any, source: Path, field: str) -> str:
+    """Judged by the name alone, since the hub's cache links each file to another folder."""
+    if not isinstance(name, str) or PurePath(name).anchor or ".." in PurePath(name).parts:
+        raise ValueError(f"{source}: {field} names {name!r}; expected a file inside the folder")
+    return name
 
 
-def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+def _weight_files(folder: Path, variant: str | None) -> tuple[list[str], dict[str, str]]:
+    """The files' names, and the index's file for each tensor if there are shards."""
+    stems, tag = ["model"], f".{variant}" if variant else ""
+    if (autogptq := folder / "quantize_config.json").exists():
+        if stem := read_json(autogptq).get("model_file_base_name"):
+            stems.append(_inside(stem, autogptq, "model_file_base_name"))
+        stems += [path.stem for path in sorted(folder.glob("gptq_model-*g.safetensors"))[:1]]
+    for stem in stems:
+        if (folder / f"{stem}{tag}.safetensors").exists():
+            break
+        if (index := folder / f"{stem}.safetensors.index{tag}.json").exists():
+            places = read_json(index).get("weight_map")
+            if not places or not isinstance(places, dict):
+                raise ValueError(f"{index}: weight_map is missing; expected each tensor's file")
+            return sorted({_inside(name, index, "weight_map") for name in places.values()}), places
+    return [f"{stem}{tag}.safetensors" for stem in stems], {}
+
+
+def locate(
+    source: str | os.PathLike[str],
+    subfolder: str | None = None,
+    variant: str | None = None,
+    **hub_options: Any,
+) -> Path:
     """The folder itself, or a download of the hub's model."""
     if Path(source).is_dir():
-        return Path(source)
+        return Path(source, subfolder or "")
     name = str(source)
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"{name} is not a folder")
 
     def download(*patterns: str) -> Path:
-        wanted = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
-        return Path(snapshot_download(name, revision=revision, **wanted))  # type: ignore[call-overload]
+        wanted = [PurePath(subfolder or "", pattern).as_posix() for pattern in patterns]
+        deeper = PurePath(subfolder or "", "*/*").as_posix()
+        options = {"allow_patterns": wanted, "ignore_patterns": [deeper], **hub_options}
+        return Path(snapshot_download(name, **options), subfolder or "")
 
     # Some repositories hold their weights twice, so the index decides what else to fetch.
-    return download(*_shard_names(download("*.json", *COMPANIONS)))
+    return download(*_weight_files(download("*.json", *COMPANIONS), variant)[0])
+
+
+class Header(NamedTuple):
+    file: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.config = _read_json(folder / "config.json")
-        self.files: dict[str, Path] = {}
-        self.dtypes: dict[str, str] = {}  # as safetensors names them
-        self.shapes: dict[str, list[int]] = {}
-        self._open_files: dict[Path, Any] = {}
-        for name in _shard_names(folder):
-            self._index(folder / name)
+    """The config, the quantization settings and every tensor's header. No tensor is read yet."""
 
-    def _index(self, path: Path) -> None:
+    def __init__(
+        self, folder: Path, files: Iterable[Path] | None = None, variant: str | None = None
+    ) -> None:
+        self.folder, self.config_file = folder, folder / "config.json"
+        self.config = read_json(self.config_file)
+        limits.check_config(self.config, self.config_file)
+        self.settings_file, self.settings = self._find_settings()
+        self.headers: dict[str, Header] = {}
+        self._open_files: dict[Path, Any] = {}
+        places: dict[str, str] = {}
+        if files is None:
+            names, places = _weight_files(folder, variant)
+            files = [folder / name for name in names]
+            if not places:  # then they are the names that a single file may have
+                files = [next(filter(Path.exists, files), files[0])]
+        for path in files:
+            self._open(path, places)
+
+    def _find_settings(self) -> tuple[Path, dict[str, Any] | None]:
+        text_config = self.config.get("text_config")
+        for config in (self.config, text_config if isinstance(text_config, dict) else {}):
+            settings = config.get("quantization_config") or config.get("compression_config")
+            if settings and not isinstance(settings, dict):
+                cause = f"quantization_config is {settings!r:.80}; expected an object"
+                raise ValueError(f"{self.config_file}: {cause}")
+            if settings:
+                return self.config_file, {"expert_dtype": config.get("expert_dtype")} | settings
+        for name, method in _SETTINGS_FILES.items():
+            if (path := self.folder / name).exists():
+                return path, {"quant_method": method} | read_json(path)
+        return self.config_file, None
+
+    def _open(self, path: Path, places: dict[str, str]) -> None:
         if not path.exists():
             raise FileNotFoundError(f"{path} is missing. Only safetensors files are loaded")
+        if path.suffix != ".safetensors":
+            raise ValueError(f"{path} is no safetensors file. Only those are loaded")
         try:
             # It stays open: with a tensor for each expert, a header takes longer than a tensor.
             file = self._open_files[path] = safe_open(path, "pt", backend="pread")
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                header = file.get_slice(key)
-                self.files[key] = path
-                self.dtypes[key], self.shapes[key] = header.get_dtype(), header.get_shape()
         except SafetensorError as error:
             raise ValueError(f"{path} is truncated or damaged: {error}") from error
-
-    def quantization_settings(self) -> dict[str, Any] | None:
-        for config in (self.config, self.config.get("text_config") or {}):
-            if settings := config.get("quantization_config") or config.get("compression_config"):
-                return {"expert_dtype": config.get("expert_dtype")} | settings
-        for name, method in _SETTINGS_FILES.items():
-            if (self.folder / name).exists():
-                return {"quant_method": method} | _read_json(self.folder / name)
-        return None
+        for key in file.keys():  # noqa: SIM118 (not a dict)
+            if key in self.headers and key not in places:
+                raise self.error(key, f"is also in {path.name}, and no index says which holds")
+            if key in self.headers and self.folder / places[key] != path:
+                continue
+            stored = file.get_slice(key)
+            if (dtype := _DTYPES.get(stored.get_dtype())) is None:
+                raise ValueError(f"{path}: {key} has the unsupported dtype {stored.get_dtype()}")
+            shape = stored.get_shape()
+            if dtype == torch.float4_e2m1fn_x2:
+                shape[-1] //= 2  # the header counts elements, and PyTorch pairs
+            self.headers[key] = Header(path, dtype, tuple(shape))
 
     def read(self, key: str, index: int | None = None) -> Tensor:
         """A tensor, or one entry of its first axis. It may be backed by the file: keep a copy."""
-        if index is None and self.dtypes[key] != "F4":
-            return self._open_files[self.files[key]].get_tensor(key)
+        header = self.headers[key]
+        if index is None and header.dtype != torch.float4_e2m1fn_x2:
+            return self._open_files[header.file].get_tensor(key)
         # Only a mapping reads part of a tensor, or FP4. The pages read leave memory with it.
-        with safe_open(self.files[key], "pt") as file:
+        with safe_open(header.file, "pt") as file:
             return file.get_tensor(key) if index is None else file.get_tensor(key)[index]
 
-    def error(self, key: str, cause: str) -> ValueError:
-        return ValueError(f"{self.files.get(key, self.folder)}: {key} {cause}")
-
-
-def require_no_checkpoint(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file; expected a folder")
-    if (folder / "config.json").exists() or any(folder.glob("*.safetensors")):
-        raise FileExistsError(f"{folder} already holds a checkpoint; remove it or name another")
-
-
-def publish(staged: Path, folder: Path) -> None:
-    for path in staged.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    if not folder.exists():
-        staged.rename(folder)
-        return
-    # The folder's own files stay. It becomes a checkpoint with the last move, that of config.json.
-    require_no_checkpoint(folder)
-    with ExitStack() as undo:
-        for path in sorted(staged.iterdir(), key=lambda path: path.name == "config.json"):
-            if not (folder / path.name).exists():
-                undo.callback((folder / path.name).unlink, missing_ok=True)
-                path.rename(folder / path.name)
-        undo.pop_all()
+    def error(self, key: str, cause: str, beside: str | None = None) -> ValueError:
+        """Names the file of `key`, or of the tensor `beside` which it should be."""
+        header = self.headers.get(key) or self.headers.get(beside or key)
+        return ValueError(f"{header.file if header else self.folder}: {key} {cause}")

@@ -24,11 +24,25 @@ _ELEMENTS = {
 _EXPERT_LAYERS = r"re:.*\.experts\.\d+\..*"
 
 
+def _is_nvfp4(layer: QuantLinear) -> bool:
+    kind = layer.weight_format, layer.block_size, layer.weight_scale.dtype
+    has_one_outer_scale = layer.outer_scale is not None and len(layer.outer_scale) == 1
+    return has_one_outer_scale and kind == ("fp4", (1, 16), torch.float8_e4m3fn)
+
+
+def _keeps_e8m0(layer: QuantLinear, block: tuple[int, int]) -> bool:
+    """The format has such scales only for MXFP4 and MXFP8."""
+    is_mxfp8 = (layer.weight_format, block) == ("float8_e4m3fn", (1, 32))
+    is_e8m0 = layer._stored_scale_dtype == torch.uint8 and layer.outer_scale is None
+    return is_e8m0 and (layer.weight_format == "fp4" or is_mxfp8)
+
+
 def obstacle_to_saving(layer: QuantLinear) -> str | None:
     if layer.input_order is not None:
         return "has an activation order"
-    if layer.outer_scale is not None:
-        return "has an outer scale"
+    outer = None if _is_nvfp4(layer) else layer.outer_scale
+    if outer is not None and (layer.weight_format == "fp4" or len(outer) > 1):
+        return "has an outer scale outside NVFP4"
     return None if layer.weight_format in _ELEMENTS else f"holds {layer.weight_format}"
 
 
@@ -74,17 +88,22 @@ def _compressed_entry(format: str, block: tuple[int, int], rows: str, e8m0: bool
 
 def compressed_group(layer: QuantLinear, is_expert: bool) -> Settings:
     block = _stored_block(layer, is_expert)
-    e8m0 = layer.weight_scale.dtype == torch.uint8 and layer.weight_format == "fp4"
-    weights = _compressed_entry(layer.weight_format, block, "channel", e8m0)
+    weights = _compressed_entry(layer.weight_format, block, "channel", _keeps_e8m0(layer, block))
+    format = _ELEMENTS[layer.weight_format][2]
+    if _is_nvfp4(layer):
+        format = "nvfp4-pack-quantized"
+        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif _keeps_e8m0(layer, block) and layer.weight_format != "fp4":
+        format = "mxfp8-quantized"
+    elif is_expert and layer.weight_format == "int8":
+        format = "pack-quantized"  # Transformers reads the integers of experts only if packed
     inputs = None
     if layer.activations != "none":
         e8m0 = layer.input_scale_dtype == torch.uint8
         inputs = _compressed_entry(layer.activations, layer.input_block_size, "token", e8m0)
         inputs["dynamic"] = layer.input_scale is None
-    # Transformers reads the integers of experts only if they are packed.
-    is_packed = is_expert and layer.weight_format == "int8"
     return {
-        "format": "pack-quantized" if is_packed else _ELEMENTS[layer.weight_format][2],
+        "format": format,
         "weights": weights | {"symmetric": layer.weight_zero is None},
         "input_activations": inputs,
     }
@@ -143,8 +162,13 @@ def standard_tensors(
 ) -> dict[str, Tensor]:
     """From the layer's state to its tensors in the file, on the CPU."""
     tensors = {part: tensor.to("cpu", copy=True) for part, tensor in state.items()}
-    if layer.weight_format != "fp4" and tensors["weight_scale"].element_size() == 1:
-        tensors["weight_scale"] = decode_scale(tensors["weight_scale"])
+    scale = tensors["weight_scale"]
+    if _is_nvfp4(layer):
+        tensors["weight_global_scale"] = 1 / tensors.pop("outer_scale")
+    elif "outer_scale" in tensors:
+        tensors["weight_scale"] = decode_scale(scale) * tensors.pop("outer_scale")
+    elif scale.element_size() == 1 and not _keeps_e8m0(layer, _stored_block(layer, is_expert)):
+        tensors["weight_scale"] = decode_scale(scale)
     if block_fp8:
         shape, scale = (layer.out_features, layer.in_features), tensors.pop("weight_scale")
         block = block_fp8["weight_block_size"]

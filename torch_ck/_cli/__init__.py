@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import torch_ck
-from torch_ck._cli import demo, info, quantize
+from torch_ck._cli import demo, evaluate, info, quantize
 
 # Each has add_arguments and run. Its docstring is its line of help.
-_COMMANDS = {"info": info, "demo": demo, "quantize": quantize}
+_COMMANDS = {"info": info, "demo": demo, "quantize": quantize, "evaluate": evaluate}
 
 
 def _parser() -> argparse.ArgumentParser:

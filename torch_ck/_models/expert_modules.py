@@ -2,14 +2,24 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from torch_ck._nn.experts import Expert
+from torch_ck._nn.experts import Expert, QuantExperts
 from torch_ck._nn.linear import quantize_layer
 from torch_ck._nn.schemes import Activations
 
+# What files call an expert's layers when they store each on its own.
+LAYER_NAMES = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("fc1", "fc3", "fc2"),
+    ("gate_up_proj", "down_proj"),
+    ("up_proj", "down_proj"),
+)
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 # Each projection's `[N, K]` weight and its bias.
@@ -96,4 +106,43 @@ def activation_of(module: Any) -> Callable[[Tensor], Tensor]:
         return module.act_fn
     bare = copy.copy(module)
     bare._parameters = {}
-    return bare._apply_gate
+    for name in ("_hf_hook", "_old_forward", "forward"):  # Accelerate's, which hold the module
+        vars(bare).pop(name, None)
+    # A bound method would pickle by its function's name, which a decorator may have made up.
+    gate = bare._apply_gate
+    return partial(gate.__func__, bare) if hasattr(gate, "__func__") else gate
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return activation(gate) * up
+
+
+def takes_every_token(module: nn.Module) -> bool:
+    """Llama 4 gives each expert every token, times a weight that is zero unless it is chosen."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def with_common_interface(module: Any) -> Any:
+    """The module, or for Llama 4 a stand-in that describes the same weights."""
+    if not takes_every_token(module):
+        return module
+    twin = copy.copy(module)
+    twin.has_gate = twin.is_transposed = twin.is_concatenated = True
+    twin.has_bias, twin._apply_gate = False, partial(_gated, module.act_fn)
+    return twin
+
+
+class EveryTokenExperts(nn.Module):
+    """Stands in for Llama 4's experts. Rows of zeros give zeros, so they go to no expert."""
+
+    def __init__(self, routed: QuantExperts) -> None:
+        super().__init__()
+        self.routed = routed
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        count = self.routed.num_experts
+        rows = hidden_states.view(count, -1, hidden_states.shape[-1])
+        each = torch.arange(count, device=rows.device)[:, None]
+        choices = torch.where((rows != 0).any(-1), each, -1).view(-1, 1)
+        return self.routed(rows.flatten(0, 1), choices, torch.ones_like(choices, dtype=rows.dtype))

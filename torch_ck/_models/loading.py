@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import distributed
 
-from torch_ck._models.saving import require_transformers, save_in_standard_format
-from torch_ck._models.sharding import Sharder
-from torch_ck._models.swap import DEFAULT_SKIP
-from torch_ck._nn.schemes import Activations, check_activations, scheme_named
+from torch_ck._models.choice import DEFAULT_SKIP
+from torch_ck._models.saving import require_transformers
+from torch_ck._nn.schemes import Activations
 from torch_ck._ops.library import default_device
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 def from_pretrained(
@@ -21,15 +22,16 @@ def from_pretrained(
     scheme: str | None = None,
     skip: str | Iterable[str] = DEFAULT_SKIP,
     activations: Activations | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     tensor_parallel: "bool | distributed.ProcessGroup" = False,
     revision: str | None = None,
     progress: bool = True,
+    **options: Any,
 ) -> Any:
     """Loads a Transformers model whose linear layers and experts run on the quantized ops.
 
-    Block FP8, compressed-tensors, Quark, GPTQ, AWQ and gpt-oss checkpoints are read as they are
-    stored. No pickle is loaded and none of a checkpoint's code is run.
+    A quantized checkpoint is read as it is stored. No pickle is loaded and none of a checkpoint's
+    code is run.
 
     Args:
         folder_or_hub_id: A folder with `config.json` and safetensors files, or a Hugging Face id.
@@ -42,25 +44,36 @@ def from_pretrained(
             of the linear layers and the experts.
         revision: The hub's branch, tag or commit.
         progress: Shows a progress bar.
+        options: Transformers' own, such as `subfolder`, `token`, `cache_dir`, `local_files_only`,
+            `attn_implementation`, `device_map`, and fields of the config to override.
 
     Raises:
         ValueError: If the checkpoint cannot be honoured, with the file, the tensor and the cause.
     """
     require_transformers()
     from torch_ck._checkpoint.files import Checkpoint, locate
-    from torch_ck._models.loader import Loader
+    from torch_ck._models.config import TorchCkConfig
+    from torch_ck._models.loader import load
+    from torch_ck._models.quantizer import Request
 
-    check_activations(activations)
-    if scheme is not None:
-        scheme_named(scheme)
-    checkpoint = Checkpoint(locate(folder_or_hub_id, revision))
-    place = default_device() if device is None else torch.device(device)
-    loader = Loader(checkpoint, place, dtype, scheme, skip, activations)
-    sharder = None
-    if tensor_parallel:
-        group = None if tensor_parallel is True else tensor_parallel
-        sharder = Sharder(loader.model, group)
+    config = TorchCkConfig(scheme, skip, activations=activations)
+    if options.pop("trust_remote_code", None) or options.get("quantization_config"):
+        raise ValueError(
+            "trust_remote_code and quantization_config belong to Transformers' from_pretrained, "
+            "which takes a torch_ck.TorchCkConfig"
+        )
+    has_map = options.get("device_map") is not None
+    if has_map and (device is not None or tensor_parallel):
+        raise ValueError("device_map places the model; expected no device and no tensor_parallel")
+    place = None if has_map else default_device() if device is None else torch.device(device)
+    group = None if isinstance(tensor_parallel, bool) else tensor_parallel
+    if tensor_parallel and distributed.is_initialized():
         progress = progress and distributed.get_rank(group) == 0
-    model = loader.load(sharder, progress)
-    save_in_standard_format(model)
-    return model
+
+    options["revision"], variant = revision, options.pop("variant", None)
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    folder = locate(folder_or_hub_id, options.pop("subfolder", None), variant, **hub)
+    checkpoint = Checkpoint(folder, variant=variant)
+    request = Request(checkpoint, place, bool(tensor_parallel), group, progress)
+    dtype = dtype or options.pop("torch_dtype", None)
+    return load(str(folder_or_hub_id), request, config, dtype, options)

@@ -1,5 +1,6 @@
 """Lays out quantized experts the way Transformers reads them for the model's architecture."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,13 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from torch_ck._checkpoint import standard
 from torch_ck._checkpoint.settings import Settings
-from torch_ck._models.expert_modules import is_experts, stack_names
-from torch_ck._models.stored_experts import LAYER_NAMES
+from torch_ck._models.expert_modules import (
+    LAYER_NAMES,
+    is_experts,
+    stack_names,
+    takes_every_token,
+    with_common_interface,
+)
 from torch_ck._nn.experts import Expert, QuantExperts
 from torch_ck._nn.parallel import ParallelExperts
 from torch_ck._ops.formats import as_integers
@@ -30,11 +36,12 @@ class ExpertsWriter:
     def __init__(self, empty_model: Any, name: str, experts: QuantExperts) -> None:
         self.name, self.experts = name, experts
         modules: Any = dict(empty_model.named_modules())
-        self.module = modules.get(name)
+        self.is_llama4 = takes_every_token(modules.get(name.removesuffix(".routed")))
+        self.module = with_common_interface(modules.get(name.removesuffix(".routed")))
         if isinstance(experts, ParallelExperts) or not is_experts(self.module):
             raise self._error("is sharded or not part of the architecture")
         self.is_gpt_oss = empty_model.config.model_type == "gpt_oss"
-        self.layer_names = _layer_names(empty_model, name)
+        self.layer_names = LAYER_NAMES[0] if self.is_llama4 else _layer_names(empty_model, name)
         self.first_expert = next(self._each_expert())
         for layer in self.first_expert:
             if cause := standard.obstacle_to_saving(layer):
@@ -66,11 +73,14 @@ class ExpertsWriter:
             raise self._error("is stored stacked but is not in the scheme fp8-block")
         groups = [standard.compressed_group(layer, is_expert=True) for layer in self.first_expert]
         for weights in (group["weights"] for group in groups):
-            if not weights["symmetric"]:
-                raise self._error("has zero points")
             is_fp8 = (weights["type"], weights["num_bits"]) == ("float", 8)
-            if is_fp8 and weights["strategy"] not in ("tensor", "channel"):
-                raise self._error("has blocks of FP8 outside the scheme fp8-block")
+            read = ("tensor", "channel") if is_fp8 else ("tensor", "channel", "group", "block")
+            if not self.is_llama4 and not (weights["symmetric"] and weights["strategy"] in read):
+                warnings.warn(
+                    "Transformers' own reader drops the zero points, outer scales and groups of "
+                    "FP8 of experts. Load this checkpoint with torch_ck.from_pretrained",
+                    stacklevel=1,
+                )
         return groups
 
     def to_standard(
@@ -79,6 +89,7 @@ class ExpertsWriter:
         """A state-dict hook, which replaces the stacks with the file's tensors on the CPU."""
         for key in [key for key in state if key.startswith(prefix)]:
             del state[key]
+        prefix = prefix.removesuffix("routed.")
         stored = [self._tensors_of(expert, block_fp8) for expert in self._each_expert()]
         if self.layer_names:
             for index, expert in enumerate(stored):

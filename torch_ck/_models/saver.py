@@ -1,30 +1,27 @@
-"""Writes a quantized model as a checkpoint that Transformers reads by itself."""
+"""Lays a quantized model out as a checkpoint that Transformers reads by itself."""
 
 import copy
-import shutil
-import tempfile
 import warnings
-from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, rename_source_key
+from transformers.quantizers import HfQuantizer
 
 from torch_ck._checkpoint import standard
-from torch_ck._checkpoint.files import publish, require_no_checkpoint
 from torch_ck._checkpoint.settings import Settings
 from torch_ck._models import expert_modules
+from torch_ck._models.callers import savers
+from torch_ck._models.config import TorchCkConfig
 from torch_ck._models.save_experts import ExpertsWriter
 from torch_ck._nn.experts import QuantExperts
+from torch_ck._nn.layer import QuantLayer
 from torch_ck._nn.linear import QuantLinear
-
-
-def empty_model(model_type: Any, config: Any, dtype: torch.dtype) -> Any:
-    with torch.device("meta"):
-        return model_type._from_config(copy.deepcopy(config), dtype=dtype)
 
 
 def _quantized_layers(model: Any, empty: Any) -> tuple[dict[str, QuantLinear], list[str]]:
@@ -34,7 +31,8 @@ def _quantized_layers(model: Any, empty: Any) -> tuple[dict[str, QuantLinear], l
     linears = {name: m for name, m in empty.named_modules() if isinstance(m, nn.Linear)}
     for name, layer in layers.items():
         is_whole = name in linears and linears[name].out_features == layer.out_features
-        cause = standard.obstacle_to_saving(layer) if is_whole else "is merged, sharded or a Conv1D"
+        cause = standard.obstacle_to_saving(layer)
+        cause = cause if is_whole else "is merged, sharded, adapted or a Conv1D"
         if cause:
             raise ValueError(f"{name} {cause}, which the standard formats cannot describe")
     experts = [name for name, module in modules.items() if expert_modules.is_experts(module)]
@@ -51,7 +49,8 @@ def _settings(
             writer.require_mxfp4(others=list(layers))
         return {"quant_method": "mxfp4", "modules_to_not_convert": skipped}
     samples = [layer for writer in writers for layer in writer.first_expert]
-    if block_fp8 := standard.block_fp8_settings([*layers.values(), *samples]):
+    block_fp8 = standard.block_fp8_settings([*layers.values(), *samples])
+    if block_fp8 and not any(writer.is_llama4 for writer in writers):
         if not all(writer.layer_names for writer in writers):
             warnings.warn(
                 "this architecture stores its experts stacked. Transformers applies their scales "
@@ -84,17 +83,35 @@ def _to_standard(
     state.update({prefix + part: tensor for part, tensor in tensors.items()})
 
 
-def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[Path] = ()) -> None:
-    require_no_checkpoint(folder)
-    empty = empty_model(type(model), model.config, torch.bfloat16)
+def _original_names(model: Any, layers: dict[str, QuantLinear]) -> list[Any]:
+    """The transforms that Transformers undoes as it saves, unless they would lose a scale."""
+    transforms = get_model_conversion_mapping(model, add_legacy=False)
+    transforms = [x for x in transforms if not isinstance(x, PrefixChange)]
+    undoing = [transform.reverse_transform() for transform in reversed(transforms)]
+    converters = [x for x in undoing if isinstance(x, WeightConverter)]
+    renamings: list[Any] = [x for x in undoing if not isinstance(x, WeightConverter)]
+    for name in layers:
+        weight, scale = (rename_source_key(f"{name}.{x}", renamings, []) for x in ("weight", "s"))
+        is_converted = rename_source_key(f"{name}.weight", [], converters)[1]
+        if is_converted or weight[0].removesuffix("weight") != scale[0].removesuffix("s"):
+            return []
+    return transforms
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantLayer) for module in model.modules())
+
+
+def _prepare(model: Any) -> dict[str, Tensor]:
+    """Returns the tensors to save, and tells the model's config and naming what they are."""
+    with torch.device("meta"):
+        empty = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.bfloat16)
     layers, skipped = _quantized_layers(model, empty)
     writers = [
         ExpertsWriter(empty, name, module)
         for name, module in model.named_modules()
         if isinstance(module, QuantExperts)
     ]
-    if not layers and not writers:
-        raise ValueError("the model has no quantized layer; call torch_ck.quantize_model first")
     settings = _settings(layers, writers, skipped)
     block_fp8 = settings if settings["quant_method"] == "fp8" else None
     with ExitStack() as hooks:
@@ -106,26 +123,48 @@ def save(model: Any, folder: Path, max_shard_size: int | str, extras: Iterable[P
             hooks.enter_context(writer.experts.register_state_dict_post_hook(hook))
         state = model.state_dict()
 
-    twin = copy.copy(model)
-    twin.config = copy.deepcopy(model.config)
-    twin.config.quantization_config = settings
-    if isinstance(model.get_output_embeddings(), QuantLinear):
-        twin.config.tie_word_embeddings = False
+    if len(settings.get("config_groups", ())) == 1 and "sentence_transformers" in dict(savers()):
+        settings["dequantize"] = True  # it calls forward past the hook that would decompress
+    model.config.quantization_config = settings
+    # Encoder-decoders also scale their output by this flag.
+    if (
+        isinstance(model.get_output_embeddings(), QuantLinear)
+        and not model.config.is_encoder_decoder
+    ):
+        model.config.tie_word_embeddings = False
+    keeps_stacks = _must_keep_stacks(model, writers, settings)
+    model._weight_conversions = [] if keeps_stacks else _original_names(empty, layers)
+    return state
 
-    # Staged on the target's file system, so that publishing is a matter of renaming.
-    beside = folder if folder.exists() else folder.absolute().parent
-    beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".torch_ck-", dir=beside) as scratch:
-        staged = Path(scratch) / "checkpoint"
-        type(model).save_pretrained(
-            twin,
-            staged,
-            state_dict=state,
-            max_shard_size=max_shard_size,
-            save_original_format=not _must_keep_stacks(model, writers, settings),
-        )
-        if not (staged / "config.json").exists():
-            return  # in a process group, Transformers writes on the first rank alone
-        for path in extras:
-            shutil.copyfile(path, staged / path.name)
-        publish(staged, folder)
+
+class SavingQuantizer(HfQuantizer):
+    """A model's `hf_quantizer`, which `save_pretrained` and `push_to_hub` ask for tensors."""
+
+    quantization_config: Any
+    is_trainable = False
+    is_compileable = True
+
+    def __init__(self, quantization_config: TorchCkConfig | None = None) -> None:
+        super().__init__(quantization_config or TorchCkConfig(None), pre_quantized=False)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        if not _is_quantized(model):
+            vars(model.config).pop("quantization_config", None)
+            return None, {}
+        return _prepare(model), {}
+
+
+def twin_for_saving(model: nn.Module) -> Any:
+    """Shares the model's layers. Saving it changes nothing in the model."""
+    if not isinstance(model, PreTrainedModel):
+        raise ValueError("model is not a Transformers model; save its state_dict instead")
+    if not _is_quantized(model):
+        raise ValueError("the model has no quantized layer; call torch_ck.quantize_model first")
+    twin: Any = copy.copy(model)
+    twin.config, twin.hf_quantizer = copy.deepcopy(model.config), SavingQuantizer()
+    return twin

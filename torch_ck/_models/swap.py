@@ -1,26 +1,30 @@
 """Swaps a model's linear layers and experts for quantized ones."""
 
-import ctypes
 import warnings
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
-from typing import TypeVar, cast
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from torch_ck._models import expert_modules
-from torch_ck._models.expert_modules import is_quantizable
-from torch_ck._models.saving import save_in_standard_format
+from torch_ck._models import expert_modules, neighbours
+from torch_ck._models.choice import (
+    DEFAULT_SKIP,
+    READ,
+    TIED,
+    Choice,
+    check_layer,
+    is_linear,
+    patterns_of,
+    weight_of,
+)
+from torch_ck._models.progress import layer_by_layer
 from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts
 from torch_ck._nn.layer import QuantLayer
-from torch_ck._nn.linear import has_hook_made_tensors, quantize_layer
+from torch_ck._nn.linear import quantize_layer
 from torch_ck._nn.schemes import Activations, check_activations, scheme_named
-from torch_ck._ops.formats import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=nn.Module)
-Item = TypeVar("Item")
-
-DEFAULT_SKIP = ("lm_head",)
 
 _FORWARD_HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -29,73 +33,6 @@ _FORWARD_HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-
-
-def with_progress(items: Sequence[Item], label: str, show: bool) -> Iterable[Item]:
-    if not show:
-        return items
-    from tqdm.auto import tqdm  # an optional dependency
-
-    return tqdm(items, desc=label)
-
-
-def release_freed_memory() -> None:
-    """glibc seldom reuses the holes that aligned temporaries leave, and keeps one per layer."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a shell pattern matches whole parts of a dotted name."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
-
-
-def is_transposed_linear(module: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer that stores `[K, N]`."""
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
-def is_linear(module: nn.Module) -> bool:
-    # A subclass may compute something else, or have a parent that reads its weight.
-    return type(module) is nn.Linear or is_transposed_linear(module)
-
-
-def weight_of(module: nn.Module) -> Tensor:
-    weight = cast(Tensor, module.weight)
-    return weight.T if is_transposed_linear(module) else weight
-
-
-def layers_to_quantize(model: nn.Module, skip: str | Iterable[str]) -> list[str]:
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    # Transformers lists here the layers that overflow in 16 bits.
-    patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
-    routers = tuple(f"{name}." for name in expert_modules.routers(model))
-    return [
-        name
-        for name, module in model.named_modules(remove_duplicate=False)
-        if (is_linear(module) or is_quantizable(module))
-        and not matches(name, patterns)
-        and not f"{name}.".startswith(routers)
-    ]
-
-
-def check_layer(name: str, module: nn.Module, scheme: str, activations: Activations | None) -> None:
-    needs_even_k = isinstance(scheme_named(scheme).weight_dtype, str) or activations == "fp4"
-    for weight in [weight_of(module)] if is_linear(module) else expert_modules.weights_of(module):
-        if weight.dtype not in FLOAT_DTYPES:
-            problem = f"has dtype {weight.dtype}; expected float32, bfloat16 or float16"
-        elif needs_even_k and weight.shape[-1] % 2:
-            problem = f"has {weight.shape[-1]} inputs; expected an even number for 4 bits"
-        else:
-            continue
-        raise ValueError(f"{name} {problem}. Name it in skip to leave it as it is")
-
-
-def warn_of_other_experts(model: nn.Module, skip: str | Iterable[str], stacklevel: int) -> None:
-    patterns = [skip] if isinstance(skip, str) else skip
-    if names := [n for n in expert_modules.other_experts(model) if not matches(n, patterns)]:
-        message = f"experts of an unknown kind, such as {names[0]}, stay unquantized"
-        warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 def _quantized(module: nn.Module, scheme: str, activations: Activations | None) -> nn.Module:
@@ -108,6 +45,49 @@ def _quantized(module: nn.Module, scheme: str, activations: Activations | None) 
 
     count = len(expert_modules.weights_of(module)[0])
     return QuantExperts(LazyExperts(count, expert), expert_modules.activation_of(module))
+
+
+def _swap(
+    model: nn.Module, names: list[str], scheme: str, activations: Activations | None, progress: bool
+) -> None:
+    # A layer that is used in several places stays shared.
+    places: dict[int, list[str]] = {}
+    for name in names:
+        places.setdefault(id(model.get_submodule(name)), []).append(name)
+    shared = {names[0]: names for names in places.values()}
+    sizes = {name: sum(x.nbytes for x in model.get_submodule(name).parameters()) for name in shared}
+    neighbours.untie(model, names)
+    for first in layer_by_layer(sizes, "Quantizing", progress):
+        module = model.get_submodule(first)
+        layer = _quantized(module, scheme, activations)
+        # The tables themselves move over, so that the hooks' handles still remove them.
+        for table in _FORWARD_HOOK_TABLES:
+            setattr(layer, table, getattr(module, table))
+        for name in shared[first]:
+            model.set_submodule(name, layer.train(module.training))
+    neighbours.introduce(model)
+
+
+def _match_state(
+    names: list[str],
+    scheme: str,
+    activations: Activations | None,
+    model: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    *_: Any,
+) -> None:
+    """A hook before loading. Version 0.1.0 quantized these layers too, so its states hold them."""
+    held = [name for name in names if f"{prefix}{name}.weight_scale" in state]
+    if held := [name for name in held if is_linear(model.get_submodule(name))]:
+        _swap(model, held, scheme, activations, progress=False)
+
+
+def accept_older_states(
+    model: nn.Module, choice: Choice, scheme: str, activations: Activations | None
+) -> None:
+    if names := [name for name, reason in choice.left.items() if reason in (TIED, READ)]:
+        model.register_load_state_dict_pre_hook(partial(_match_state, names, scheme, activations))
 
 
 def _leave_fused_paths(model: nn.Module) -> None:
@@ -135,7 +115,8 @@ def quantize_model(
         model: Any module that has linear layers among its descendants.
         scheme: As for `QuantLinear.from_linear`.
         skip: Layers to leave as they are. Each entry is a shell pattern for whole parts of a
-            layer's dotted name, such as `"lm_head"`, `"layers.0"` or `"*_proj"`.
+            layer's dotted name, such as `"layers.0"` or `"*_proj"`. `"lm_head"` also stands for
+            every layer whose weight is tied to another's.
         activations: Overrides the scheme's format for inputs.
         progress: Shows a progress bar, which needs tqdm.
 
@@ -146,38 +127,20 @@ def quantize_model(
     check_activations(activations)
     if is_linear(model):
         raise ValueError("a layer cannot replace itself; use QuantLinear.from_linear")
-    if is_quantizable(model):
+    if expert_modules.is_quantizable(model):
         raise ValueError("experts cannot replace themselves; expected a module that holds them")
-    skip = [skip] if isinstance(skip, str) else list(skip)
-    names = layers_to_quantize(model, skip)
-    if hooked := [name for name in names if has_hook_made_tensors(model.get_submodule(name))]:
-        names = [name for name in names if name not in hooked]
-        warnings.warn(
-            f"layers whose weight or bias a hook computes, such as {hooked[0]}, stay unquantized",
-            stacklevel=2,
-        )
+    choice = Choice(model, patterns_of(skip))
+    names = choice.names
     # Checked first, so that a refusal leaves the model whole.
     for name in names:
         check_layer(name, model.get_submodule(name), scheme, activations)
+    choice.warn(stacklevel=2)
     if not names and not any(isinstance(module, QuantLayer) for module in model.modules()):
         warnings.warn("the model has no plain nn.Linear to quantize outside skip", stacklevel=2)
     if patched := [name for name in names if "forward" in vars(model.get_submodule(name))]:
         warnings.warn(f"a patched forward, such as that of {patched[0]}, is lost", stacklevel=2)
-    warn_of_other_experts(model, skip, stacklevel=2)
 
-    # A layer that is used in several places stays shared.
-    places: dict[int, list[str]] = {}
-    for name in names:
-        places.setdefault(id(model.get_submodule(name)), []).append(name)
-    for shared in with_progress(list(places.values()), "Quantizing", progress):
-        module = model.get_submodule(shared[0])
-        layer = _quantized(module, scheme, activations)
-        # The tables themselves move over, so that the hooks' handles still remove them.
-        for table in _FORWARD_HOOK_TABLES:
-            setattr(layer, table, getattr(module, table))
-        for name in shared:
-            model.set_submodule(name, layer.train(module.training))
-        release_freed_memory()
+    _swap(model, names, scheme, activations, progress)
+    accept_older_states(model, choice, scheme, activations)
     _leave_fused_paths(model)
-    save_in_standard_format(model)
     return model
