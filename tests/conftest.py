@@ -1,5 +1,6 @@
 """Fixtures and options of the whole suite."""
 
+import json
 import os
 from pathlib import Path
 
@@ -60,10 +61,7 @@ def cuda(request):
 
 
 @pytest.fixture(scope="session")
-def shared_data():
-    """The folder of test vectors taken from other libraries, which is not distributed."""
-    beside_checkout = Path(__file__).resolve().parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("TORCH_CK_TEST_DATA", beside_checkout))
-    if not folder.is_dir():
-        pytest.skip(f"no test vectors in {folder}; TORCH_CK_TEST_DATA names another folder")
-    return folder
+def peer_lists():
+    """The shapes that Composable Kernel and AITER test, by the name of their list."""
+    entries = json.loads((Path(__file__).parent / "data" / "peer_cases.json").read_text())
+    return {entry["name"]: entry for entry in entries}

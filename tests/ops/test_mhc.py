@@ -1,6 +1,5 @@
 """mhc_pre and mhc_post against their equations in float64, element by element."""
 
-import json
 import math
 
 import pytest
@@ -57,10 +56,8 @@ def test_random_shapes(device, leading, streams, width, dtypes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ck_mhc", "aiter_mhc"])
-def test_peers_shapes(device, shared_data, name):
-    lists = json.loads((shared_data / "peer_cases.json").read_text())["lists"]
-    shapes = next(entry["cases"] for entry in lists if entry["name"] == name)
-    for tokens, streams, width in shapes:
+def test_peers_shapes(device, peer_lists, name):
+    for tokens, streams, width in peer_lists[name]["cases"]:
         shape = (tokens, streams or 4, width or 64)
         if math.prod(shape) <= PEER_LIMITS[device]:
             require_memory(device, 8 * math.prod(shape) >> 30)

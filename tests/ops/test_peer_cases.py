@@ -1,7 +1,6 @@
 """The shapes and modes that Composable Kernel and AITER test, held to this project's bound."""
 
 import itertools
-import json
 
 import pytest
 from problems import BLOCK, GROUP, ROW, TENSOR, Case, check_all, check_list, grouped
@@ -66,10 +65,8 @@ def variants(entry):
         )
 
 
-def read_list(shared_data, name, device):
+def read_list(entry, device):
     """The variants of a list, and those of its shapes that the device gets through."""
-    lists = json.loads((shared_data / "peer_cases.json").read_text())["lists"]
-    entry = next(entry for entry in lists if entry["name"] == name)
     rows = [dict(zip(entry["columns"], row, strict=True)) for row in entry["cases"]]
     rows = [row for row in rows if (row["M"] + 128) * row["N"] * row["K"] <= WORK_LIMITS[device]]
     if not rows:
@@ -83,8 +80,8 @@ def with_shape(kind, row):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LISTS)
-def test_peer_list(device, shared_data, name):
-    kinds, rows = read_list(shared_data, name, device)
+def test_peer_list(device, peer_lists, name):
+    kinds, rows = read_list(peer_lists[name], device)
     # Every shape runs, and every variant, though not every pair of them.
     count = max(len(rows), len(kinds))
     pairs = itertools.islice(zip(itertools.cycle(kinds), itertools.cycle(rows)), count)
@@ -93,8 +90,8 @@ def test_peer_list(device, shared_data, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in LISTS if "grouped" in name])
-def test_peer_groups_in_one_call(device, shared_data, name):
-    kinds, rows = read_list(shared_data, name, device)
+def test_peer_groups_in_one_call(device, peer_lists, name):
+    kinds, rows = read_list(peer_lists[name], device)
     kinds.append(kinds[0].but(b_block=BLOCK, layout="preshuffled"))
     for kind in kinds:
         check_list([with_shape(kind, row) for row in rows], device)

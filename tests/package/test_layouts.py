@@ -1,5 +1,6 @@
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,43 +21,35 @@ def digest(shuffle, rows, columns, element_bytes=1):
 
 
 def shuffle_for(entry):
-    """Our function for a recorded call, or None if we have none."""
+    """Our function for a recorded call."""
     name, family, p = entry["fn"], entry["arch"], entry["params"]
     tile = {key: p[key] for key in ("n_warp_tile", "k_warp_tile", "n_tile") if key in p}
     tile |= {"n_warps": p["n_warp"]} if "n_warp" in p else {}
-    if entry["version"] == "branch":  # an older revision, which we follow only here
-        if (name, family) != ("shuffle_b_permuteN", "gfx11"):
-            return None
-    elif (name, family) == ("shuffle_b_permuteN", "gfx11") or "blocked_n_per_warp" in p:
-        return None
     if name in ("shuffle_b", "shuffle_b_permuteN"):
         return lambda b: getattr(layouts, name)(b, family, **tile)
     if name in ("shuffle_aq", "shuffle_bq"):
         return lambda scale: getattr(layouts, name)(scale, p["block_k"])
-    if name == "bq_permuteN" and p["group_n"] == 1:
+    if name == "bq_permuteN":
         return lambda scale: layouts.bq_permuteN(scale, **tile)
     if name == "bq_permuteN+shuffle_bq":
         return lambda scale: layouts.shuffle_bq(layouts.bq_permuteN(scale, **tile), p["block_k"])
     if entry.get("equals") == "T(16,16)" and p["elem_bytes"] == 1:
         return torch_ck.preshuffle
-    if name == "shuffle_weight" and not p.get("use_int4"):
-        return lambda b: layouts.shuffle_b(b, "gfx9", n_warp_tile=p["layout"][0], k_warp_tile=64)
-    return None
+    return lambda b: layouts.shuffle_b(b, "gfx9", n_warp_tile=p["layout"][0], k_warp_tile=64)
 
 
 @pytest.fixture(scope="module")
-def vectors(shared_data):
-    return json.loads((shared_data / "layout_vectors.json").read_text())
+def vectors():
+    return json.loads((Path(__file__).parents[1] / "data" / "layout_vectors.json").read_text())
 
 
 def test_shuffles_give_the_recorded_bytes(vectors):
     covered = set()
-    for entry in vectors["entries"]:
-        if shuffle := shuffle_for(entry):
-            p = entry["params"]
-            shape = p.get("N") or p.get("M") or p["QN"], p.get("K") or p["QK"]
-            assert digest(shuffle, *shape, p.get("elem_bytes", 1)) == entry["sha256"], entry
-            covered.add(entry["fn"])
+    for entry in vectors:
+        p = entry["params"]
+        shape = p.get("N") or p.get("M") or p["QN"], p.get("K") or p["QK"]
+        assert digest(shuffle_for(entry), *shape, p.get("elem_bytes", 1)) == entry["sha256"], entry
+        covered.add(entry["fn"])
     assert covered >= {
         *("shuffle_b", "shuffle_b_permuteN", "shuffle_aq", "shuffle_bq", "bq_permuteN"),
         *("bq_permuteN+shuffle_bq", "preShuffleBuffer", "shuffle_weight", "shuffle_weight_f4"),
@@ -66,7 +59,7 @@ def test_shuffles_give_the_recorded_bytes(vectors):
 def test_permute_n_is_one_of_cks_configurations(vectors):
     wanted = {"N": 256, "K": 256, "elem_bytes": 1, "n_tile": 128, "n_warp": 4}
     wanted |= {"n_warp_tile": 16, "k_warp_tile": 64}
-    entry = next(e for e in vectors["entries"] if (e["arch"], e["params"]) == ("gfx9", wanted))
+    entry = next(e for e in vectors if (e["arch"], e["params"]) == ("gfx9", wanted))
     assert digest(lambda b: torch_ck.preshuffle(b, True), 256, 256) == entry["sha256"]
 
 

@@ -70,10 +70,9 @@ bool matches(const std::filesystem::path& folder, const Table& table, char matri
 }  // namespace torch_ck::gpu::simulator
 
 int main(int argc, char** argv) {
-  constexpr int kSkipped = 77;
-  if (argc != 2 || !std::filesystem::is_directory(argv[1])) {
-    std::cout << "skipped: no folder of lane tables\n";
-    return kSkipped;
+  if (argc != 2) {
+    std::cerr << "usage: lane_maps_test FOLDER\n";
+    return 2;
   }
   bool all_match = true;
   for (const auto& table : torch_ck::gpu::simulator::kTables) {
