@@ -131,12 +131,26 @@ def aiter(work: Workload, shuffled: bool) -> Contender:
     return Contender(lambda i: gemm(a, b[i], a_scale, scales[i], dtype=torch.bfloat16), len(b))
 
 
+def aiter_int8_assembly(work: Workload) -> Contender:
+    # gemm_a8w8_bpreshuffle takes FP8 alone. This kernel has its own shuffle, and needs a bias.
+    library, weight, a, a_scale = optional_import("aiter"), work.weight, work.a, work.a_scale
+    shuffle = importlib.import_module("aiter.ops.shuffle").shuffle_weight
+    b, scales = weight.copies("aiter", lambda: shuffle(weight.q, layout=(32, 16))), weight.scales()
+    bias = torch.zeros(weight.n, device=weight.device)
+    return Contender(lambda i: library.gemm_a8w8_ASM(a, b[i], a_scale, scales[i], bias), len(b))
+
+
+@functools.cache
+def leave_out(name: str, reason: str) -> None:
+    print(f"{name} is left out: {reason}", file=sys.stderr)
+
+
 @functools.cache
 def optional_import(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
     except Exception as error:  # a peer's import runs its own code, which may raise anything
-        print(f"{name} does not import, and is left out: {error}", file=sys.stderr)
+        leave_out(name, f"it does not import: {error}")
         return None
 
 
@@ -145,9 +159,11 @@ def peers(scheme: str, device: torch.device) -> dict[str, Builder]:
     found: dict[str, Builder] = {}
     if device.type != "cuda":
         return found
-    if scheme == "fp8-block":
+    if scheme == "fp8-block" and torch.version.hip:
+        leave_out(BLAS, "on ROCm, PyTorch's scaled_mm takes no 128 x 128 block scales")
+    elif scheme == "fp8-block":
         found[BLAS] = blas_block
-        if not torch.version.hip and optional_import("deep_gemm"):
+        if optional_import("deep_gemm"):
             found["deepgemm"] = functools.partial(deepgemm, dependent_launch=False)
             found["deepgemm-pdl"] = functools.partial(deepgemm, dependent_launch=True)
     if scheme in ("fp8-row", "fp8-tensor"):
@@ -155,10 +171,9 @@ def peers(scheme: str, device: torch.device) -> dict[str, Builder]:
     kind = SCHEMES[scheme]
     if (kind.weights, kind.activations) == ("int4", "none") and kind.weight_block[1] != -1:
         found["int4pack"] = int4pack
-    if scheme in ("fp8-block", "fp8-row", "int8-row") and torch.version.hip:
-        found |= {
-            name: functools.partial(aiter, shuffled=shuffled)
-            for name, shuffled in (("aiter", False), ("aiter-shuffled", True))
-            if optional_import("aiter")
-        }
+    has_aiter_kernel = scheme in ("fp8-block", "fp8-row", "int8-row")
+    if has_aiter_kernel and torch.version.hip and optional_import("aiter"):
+        found["aiter"] = functools.partial(aiter, shuffled=False)
+        shuffled = functools.partial(aiter, shuffled=True)
+        found["aiter-shuffled"] = aiter_int8_assembly if scheme == "int8-row" else shuffled
     return found
