@@ -51,6 +51,7 @@ endif()
 
 if(TORCH_CK_HIP_ARCHITECTURES)
   add_gpu_backend(hip "${TORCH_CK_HIP_ARCHITECTURES}")
+  target_sources(torch_ck_hip PRIVATE hip_identity.cpp)
   # A ROCm build of PyTorch has its headers rewritten to test this in place of USE_CUDA.
   target_compile_definitions(torch_ck_hip PRIVATE USE_ROCM)
   # Its wheels also bring their own HIP runtime. Streams and devices mean nothing to a second one.

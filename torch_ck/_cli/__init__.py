@@ -5,10 +5,11 @@ import sys
 from collections.abc import Sequence
 
 import torch_ck
-from torch_ck._cli import demo, evaluate, info, quantize
+from torch_ck._cli import check, demo, evaluate, info, quantize
+from torch_ck._ops import library
 
 # Each has add_arguments and run. Its docstring is its line of help.
-_COMMANDS = {"info": info, "demo": demo, "quantize": quantize, "evaluate": evaluate}
+_COMMANDS = {"info": info, "check": check, "demo": demo, "quantize": quantize, "evaluate": evaluate}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,6 +26,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parser().parse_args(argv)
     try:
+        if arguments.run not in (info.run, check.run):
+            library.require_usable_hip()
         arguments.run(arguments)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"torch-ck: {error}")

@@ -4,11 +4,15 @@ import ctypes
 import filecmp
 import sys
 import warnings
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from torch_ck._compat.pytorch import TORCH_VERSION
+from torch_ck._ops import hip_runtime
+
+REINSTALL = "`pip install -v --force-reinstall --no-deps --no-cache-dir .` in the source tree"
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -39,29 +43,60 @@ def _built_package() -> Path:
 
 if TORCH_VERSION < (2, 10):
     raise ImportError(
-        f"torch_ck needs PyTorch 2.10 or later and found {torch.__version__}. "
-        "Run `pip install --upgrade 'torch>=2.10'`."
+        f"torch_ck needs PyTorch 2.10 or later and found {torch.__version__}. Upgrade it; for an "
+        "AMD GPU take a ROCm build, since pip's default one is for CUDA."
     )
 
 _BUILT = _built_package()
 _LIBRARIES = {backend: _path_of(backend, _BUILT) for backend in ("cpu", "cuda", "hip")}
 
+# The backend that this PyTorch's GPUs need.
+GPU_BACKEND = "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
+LOADED_BACKENDS: list[str] = []
+# Why a backend that was built cannot be used.
+FAULTS: dict[str, str] = {}
+HIP_RUNTIMES = {"PyTorch": hip_runtime.of_pytorch()} if GPU_BACKEND == "hip" else {}
 
-def _load() -> list[str]:
-    torch.ops.load_library(_LIBRARIES["cpu"])  # holds the schemas, so it comes first
-    gpu = "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
-    if gpu is None or not _LIBRARIES[gpu].exists():
-        return ["cpu"]
+
+def _load(backend: str) -> None:
     try:
-        torch.ops.load_library(_LIBRARIES[gpu])
+        torch.ops.load_library(_LIBRARIES[backend])
     except OSError as error:
-        reason = error.__cause__ or error
-        warnings.warn(f"torch_ck runs on the CPU only: {reason}", stacklevel=2)
-        return ["cpu"]
-    return ["cpu", gpu]
+        FAULTS[backend] = f"its library does not load: {error.__cause__ or error}"
+        return
+    if backend == "hip":
+        ours = HIP_RUNTIMES["torch_ck"] = hip_runtime.of_library(_LIBRARIES["hip"])
+        if not hip_runtime.agree(ours, HIP_RUNTIMES["PyTorch"]):
+            FAULTS["hip"] = f"its library uses {ours}"
+            return
+    LOADED_BACKENDS.append(backend)
 
 
-LOADED_BACKENDS = _load()
+def require_usable_hip() -> None:
+    if "hip" in FAULTS:
+        raise ImportError(
+            f"torch_ck does not match this PyTorch, which uses {HIP_RUNTIMES['PyTorch']}: "
+            f"{FAULTS['hip']}. With ROCM_PATH naming PyTorch's ROCm, run {REINSTALL}."
+        )
+
+
+def _started_as_command() -> bool:
+    return Path(sys.argv[0]).name == "torch-ck" or ("-m", "torch_ck") in pairwise(sys.orig_argv)
+
+
+_load("cpu")  # holds the schemas, so it comes first
+if "cpu" in FAULTS:
+    raise ImportError(
+        f"torch_ck does not run under PyTorch {torch.__version__}: {FAULTS['cpu']}. "
+        f"It needs the stable ABI of the 2.10 release. To rebuild it, run {REINSTALL}."
+    )
+if GPU_BACKEND and _LIBRARIES[GPU_BACKEND].exists():
+    _load(GPU_BACKEND)
+if "cuda" in FAULTS:
+    warnings.warn(f"torch_ck runs on the CPU only: {FAULTS['cuda']}", stacklevel=1)
+# `torch-ck info` and `check` must get as far as explaining the fault.
+if not _started_as_command():
+    require_usable_hip()
 
 
 def default_device() -> torch.device:

@@ -1,6 +1,6 @@
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE HIP)
 
-add_library(ck_gpu_hip STATIC ${kernel_sources} runtime.cpp)
+add_library(ck_gpu_hip STATIC ${kernel_sources} modules.cpp runtime.cpp)
 # Packed fp32 arithmetic stalls the matrix cores, and costs moves to pair its operands up.
 target_compile_options(ck_gpu_hip PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-fno-slp-vectorize>)
 # This pass would hoist the set-up of a tile out of the loop over tiles, at a cost of 25 registers.

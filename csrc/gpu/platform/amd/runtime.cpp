@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "gpu/platform/amd/check.h"
+#include "gpu/platform/amd/modules.h"
 #include "gpu/platform/device.h"
 #include "gpu/platform/per_device.h"
 
@@ -37,6 +38,19 @@ bool is_built(const std::string& target) {
   return false;
 }
 
+// The runtime says how many from HIP 7.1 on. Before that the CUs tell, for all parts but the
+// MI308X.
+int dies_of(Architecture architecture, int processors, [[maybe_unused]] int device) {
+  if (architecture != Architecture::kGfx942 && architecture != Architecture::kGfx950) return 1;
+#if HIP_VERSION >= 70100000
+  int dies = 0;
+  check(hipDeviceGetAttribute(&dies, hipDeviceAttributeNumberOfXccs, device), "count the dies");
+  if (dies > 0) return dies;
+#endif
+  const int per_die = architecture == Architecture::kGfx942 ? 38 : 32;
+  return (processors + per_die - 1) / per_die;
+}
+
 // Goes by name, because some HIP releases abort when asked about a kernel that they cannot load.
 DeviceInfo find_device(int device) {
   hipDeviceProp_t properties{};
@@ -44,7 +58,10 @@ DeviceInfo find_device(int device) {
   const std::string target = without_features(properties.gcnArchName);
   const std::optional<Architecture> architecture = architecture_of(target);
   if (architecture && is_built(target)) {
-    return {.architecture = *architecture, .processors = properties.multiProcessorCount};
+    const int processors = properties.multiProcessorCount;
+    return {.architecture = *architecture,
+            .processors = processors,
+            .dies = dies_of(*architecture, processors, device)};
   }
   const std::string remedy =
       architecture
@@ -59,9 +76,9 @@ DeviceInfo find_device(int device) {
 const DeviceInfo& device_info(int device) { return per_device<find_device>(device); }
 
 void launch_kernel(const void* kernel, const Launch& launch, void** arguments) {
-  const dim3 grid(launch.grid.x, launch.grid.y, launch.grid.z);
-  check(hipLaunchKernel(kernel, grid, dim3(launch.threads), arguments, launch.shared_bytes,
-                        static_cast<hipStream_t>(launch.stream)),
+  check(hipModuleLaunchKernel(loaded_kernel(kernel), launch.grid.x, launch.grid.y, launch.grid.z,
+                              launch.threads, 1, 1, launch.shared_bytes,
+                              static_cast<hipStream_t>(launch.stream), arguments, nullptr),
         "launch a kernel");
 }
 

@@ -1,0 +1,1 @@
+"""What setup.py needs to know about the machine. None of it is installed."""
