@@ -9,7 +9,6 @@
 #include <functional>
 #include <numeric>
 #include <random>
-#include <string_view>
 #include <vector>
 
 #include "core/grouped.h"
@@ -18,7 +17,7 @@
 namespace torch_ck::benchmarks {
 
 struct Scheme {
-  std::string_view name;
+  const char* name;
   Format a;
   Format b;
   Format scales;

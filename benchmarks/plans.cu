@@ -78,7 +78,8 @@ std::optional<Shape> read_shape() {
   Shape shape{};
   if (!(std::cin >> name)) return std::nullopt;
   std::cin >> layout >> shape.experts >> shape.m >> shape.n >> shape.k;
-  shape.scheme = std::ranges::find(kSchemes, name, &Scheme::name);
+  shape.scheme =
+      std::ranges::find_if(kSchemes, [&](const Scheme& known) { return name == known.name; });
   shape.tiled = layout == "tiled";
   if (!std::cin || shape.scheme == kSchemes.end() || (!shape.tiled && layout != "plain") ||
       std::min({shape.m, shape.n, shape.k, shape.experts + 1}) < 1) {
@@ -105,7 +106,7 @@ int time_plans(Family /*family*/, Bench& bench, const Shape& shape, const hopper
     failures += errors != 0 ? 1 : 0;
     std::printf(
         "%s %s %d %d %d %d %s %zu %.2f  predicted %.2f, %s, %d slices, %d blocks, %d wrong\n",
-        shape.scheme->name.data(), shape.tiled ? "tiled" : "plain", shape.experts, shape.m, shape.n,
+        shape.scheme->name, shape.tiled ? "tiled" : "plain", shape.experts, shape.m, shape.n,
         shape.k, Family::kName, index, slack ? bench.microseconds(run, plan.microseconds) : 0,
         plan.microseconds, name_of(hopper::Plan{.kernel = plan}).c_str(), plan.grid.slices,
         plan.grid.blocks, errors);

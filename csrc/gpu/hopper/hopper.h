@@ -13,7 +13,7 @@ void quant_gemm(const Problem& problem, const Plan& plan, void* workspace, void*
 
 // What the two families supply for those.
 namespace fp8 {
-Device prepare_kernels(int device);
+Device prepare_kernels(int index);
 void launch(const Problem& problem, const Plan& plan, void* stream);
 }  // namespace fp8
 

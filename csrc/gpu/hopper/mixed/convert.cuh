@@ -33,7 +33,7 @@ __device__ Pair<kMath> both(uint32_t word, int half) {
 }
 
 template <Format kMath>
-__device__ uint32_t multiply_pair(uint32_t pair, Pair<kMath> factor) {
+__device__ uint32_t multiply_pair(uint32_t pair, const Pair<kMath>& factor) {
   return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<kMath>>(pair), factor));
 }
 
@@ -108,7 +108,7 @@ __device__ uint32_t lane_selector() {
 // multiply-add turns it into a normal number, and takes its zero point off.
 template <Format kMath, Format kB>
 __device__ uint32_t convert_pair(uint32_t first, uint32_t second, uint32_t selector,
-                                 Pair<kMath> offset, const Fp8Decoder& decoder) {
+                                 const Pair<kMath>& offset, const Fp8Decoder& decoder) {
   const auto as_pair = [](uint32_t bits) { return bit_cast<Pair<kMath>>(bits); };
   constexpr uint32_t kLargest = power_bits(kMath, exponent_bias(kMath));
   if constexpr (kB == Format::kInt4) {
@@ -149,7 +149,8 @@ struct Codes {
 // Converts one row of the first or the second fragment.
 template <Format kMath, Format kB, int kBits>
 __device__ void convert_row(Fragment& fragment, const Codes<kBits>& codes, int which, int row,
-                            uint32_t selector, Pair<kMath> offset, const Fp8Decoder& decoder) {
+                            uint32_t selector, const Pair<kMath>& offset,
+                            const Fp8Decoder& decoder) {
   constexpr int kWords = kBits / 4;  // to eight codes
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -160,7 +161,7 @@ __device__ void convert_row(Fragment& fragment, const Codes<kBits>& codes, int w
 }
 
 template <Format kMath>
-__device__ void multiply_row(Fragment& fragment, int row, Pair<kMath> factor) {
+__device__ void multiply_row(Fragment& fragment, int row, const Pair<kMath>& factor) {
   fragment.words[row] = multiply_pair<kMath>(fragment.words[row], factor);
   fragment.words[2 + row] = multiply_pair<kMath>(fragment.words[2 + row], factor);
 }
