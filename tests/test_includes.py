@@ -18,6 +18,7 @@ MAY_INCLUDE = {
     "gpu/hopper": (*KERNELS, "gpu/hopper/fp8", "gpu/hopper/mixed"),
     "gpu/hopper/fp8": (*KERNELS, "gpu/hopper"),
     "gpu/hopper/mixed": (*KERNELS, "gpu/hopper"),
+    "gpu/moe": (*KERNELS, "gpu/quantize", "gpu/hopper"),
 }
 MAY_INCLUDE["gpu"] = tuple(name for name in MAY_INCLUDE if name != "cpu")
 MAY_INCLUDE["ops"] = ("core", "cpu", "gpu")

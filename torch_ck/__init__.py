@@ -10,6 +10,7 @@ from torch_ck._compat import old_names as _old_names
 from torch_ck._models.loading import from_pretrained
 from torch_ck._models.saving import save_pretrained
 from torch_ck._models.swap import quantize_model
+from torch_ck._nn.activation import ExpertActivation
 from torch_ck._nn.experts import QuantExperts
 from torch_ck._nn.layer_parts import merge_linears
 from torch_ck._nn.linear import QuantLinear
@@ -24,6 +25,7 @@ from torch_ck._ops.functions import (
     quantize,
 )
 from torch_ck._ops.mhc import mhc_post, mhc_pre
+from torch_ck._ops.moe import quant_moe
 from torch_ck._ops.preshuffle import preshuffle, unshuffle
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ColumnParallelLinear",
+    "ExpertActivation",
     "QuantExperts",
     "QuantLinear",
     "RowParallelLinear",
@@ -50,6 +53,7 @@ __all__ = [
     "preshuffle",
     "quant_gemm",
     "quant_gemm_list",
+    "quant_moe",
     "quantize",
     "quantize_model",
     "save_pretrained",

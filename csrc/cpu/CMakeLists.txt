@@ -3,6 +3,7 @@ add_library(
   gemm.cpp
   instruction_set.cpp
   mhc.cpp
+  moe.cpp
   plan.cpp
   quantize.cpp
   schedule.cpp

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/grouped.h"
+#include "core/moe.h"
 #include "core/problem.h"
 #include "core/quantize.h"
 
@@ -23,6 +24,7 @@ struct ThreadPool {
 void run(const GemmProblem& problem, const ThreadPool& pool);
 void run(const GroupedProblem& grouped, const ThreadPool& pool);
 void run(std::span<const GemmProblem> problems, const ThreadPool& pool);  // at least one
+void run(const MoeProblem& problem, const ThreadPool& pool);
 void run(const QuantizeProblem& problem, const ThreadPool& pool);
 
 // The name of the microkernels in use. If TORCH_CK_CPU asks for some that cannot run, this is

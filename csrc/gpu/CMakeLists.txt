@@ -1,5 +1,6 @@
 # The planners need no GPU toolchain.
-file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp hopper/*.cpp hopper/*/*.cpp)
+file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp moe/hopper/*.cpp
+     hopper/*.cpp hopper/*/*.cpp)
 add_library(ck_planners STATIC dispatch.cpp ${planners})
 
 # The same kernels become two libraries. A source has one language in a folder, hence two folders.
@@ -13,4 +14,5 @@ if(TORCH_CK_HIP_ARCHITECTURES)
 endif()
 if("90a" IN_LIST TORCH_CK_CUDA_ARCHITECTURES)
   add_subdirectory(hopper)
+  add_subdirectory(moe/hopper)
 endif()

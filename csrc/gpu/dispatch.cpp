@@ -90,6 +90,13 @@ std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gp
   return wgmma->microseconds() < share_of_launch ? wgmma : std::nullopt;
 }
 
+MixturePlan plan(const MoeProblem& problem, const Gpu& gpu) {
+  if (const auto decode = moe::plan_decode(problem, gpu.info)) return *decode;
+  if (const auto fused = gpu.wgmma ? moe::plan_fused(problem) : std::nullopt) return *fused;
+  // TMA cannot gather, so the grouped wgmma kernels need the tokens copied.
+  return moe::SortedPlan{.gathers = !gpu.wgmma};
+}
+
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu) {
   return std::visit([](const auto& chosen) { return choice_of(chosen); }, plan(problem, gpu));
 }

@@ -8,6 +8,8 @@
 
 #include "core/kernel_choice.h"
 #include "gpu/hopper/plan.h"
+#include "gpu/moe/hopper/plan.h"
+#include "gpu/moe/plan.h"
 #include "gpu/tile/grouped_plan.h"
 
 namespace torch_ck::gpu {
@@ -30,6 +32,8 @@ ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu);
 
 // For one problem of a list: a plan, if it should not join the others in the tile engine's launch.
 std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gpu);
+using MixturePlan = std::variant<moe::DecodePlan, moe::FusedPlan, moe::SortedPlan>;
+MixturePlan plan(const MoeProblem& problem, const Gpu& gpu);
 
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu);
 KernelChoice explain(const GroupedProblem& problem, const Gpu& gpu);

@@ -6,6 +6,7 @@
 
 #include "gpu/hopper/hopper.h"
 #include "gpu/mhc/mhc.h"
+#include "gpu/moe/hopper/fused.h"
 #include "gpu/plan_cache.h"
 #include "gpu/quantize/quantize.h"
 #include "gpu/tile/gemm.h"
@@ -84,6 +85,20 @@ void Queue::run(std::span<const GemmProblem> problems) const {
   if (together.empty()) return;
   const tile::ListPlan chosen = tile::plan_list(together, card.info);
   run_plan(chosen, together, card.info, scratch(workspace_bytes(chosen)).get(), stream);
+}
+
+void Queue::run(const MoeProblem& problem) const {
+  const Gpu card = gpu();
+  const MixturePlan chosen = plan(problem, card);
+  if (const auto* decode = std::get_if<moe::DecodePlan>(&chosen)) {
+    run_plan(*decode, problem, card.info, scratch(workspace_bytes(problem, *decode)).get(), stream);
+  } else if (const auto* sorted = std::get_if<moe::SortedPlan>(&chosen)) {
+    run_plan(*sorted, problem, card.info, scratch(workspace_bytes(problem, *sorted)).get(), stream,
+             [this](const GroupedProblem& product) { run(product); });
+  } else if constexpr (kHasWgmma) {
+    const auto& fused = std::get<moe::FusedPlan>(chosen);
+    run_plan(fused, problem, card.info, scratch(workspace_bytes(problem, fused)).get(), stream);
+  }
 }
 
 void Queue::run(const QuantizeProblem& problem) const {

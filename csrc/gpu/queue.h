@@ -28,6 +28,7 @@ struct Queue {
   void run(const GemmProblem& problem) const;
   void run(const GroupedProblem& problem) const;
   void run(std::span<const GemmProblem> problems) const;
+  void run(const MoeProblem& problem) const;
   void run(const QuantizeProblem& problem) const;
   void run(const MhcPreProblem& problem) const;
   void run(const MhcPostProblem& problem) const;

@@ -17,6 +17,7 @@ add_library(
   overlap.cpp
   quant_gemm.cpp
   quant_gemm_list.cpp
+  quant_moe.cpp
   quant_linear.cpp
   quantize.cpp
   scales.cpp
@@ -45,7 +46,7 @@ if(TORCH_CK_CUDA_ARCHITECTURES)
   add_gpu_backend(cuda "${cuda_targets}")
   if(TARGET ck_hopper)
     target_compile_definitions(torch_ck_cuda PRIVATE TORCH_CK_HOPPER)
-    target_link_libraries(torch_ck_cuda PRIVATE ck_hopper)
+    target_link_libraries(torch_ck_cuda PRIVATE ck_hopper ck_moe_hopper)
   endif()
 endif()
 

@@ -7,6 +7,7 @@
 #include "core/grouped.h"
 #include "core/kernel_choice.h"
 #include "core/mhc.h"
+#include "core/moe.h"
 #include "core/problem.h"
 #include "core/quantize.h"
 #include "ops/tensor.h"
@@ -20,7 +21,7 @@ void require_device(Place place);
 using ProblemList = std::span<const GemmProblem>;
 
 using AnyProblem =
-    std::variant<const GemmProblem*, const GroupedProblem*, const ProblemList*,
+    std::variant<const GemmProblem*, const GroupedProblem*, const ProblemList*, const MoeProblem*,
                  const QuantizeProblem*, const MhcPreProblem*, const MhcPostProblem*>;
 void run(const AnyProblem& problem, Place place);
 

@@ -51,7 +51,8 @@ GemmProblem describe(const GemmCall& call, Copies& copies);
 GemmProblem describe_all_but_weight(const GemmCall& call, Copies& copies);
 
 // The same for a call whose `b`, with its scales and bias, has a leading axis of experts.
-GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Copies& copies);
+GroupedProblem describe_experts(const GemmCall& stacks, const std::optional<View>& offsets,
+                                Copies& copies);
 
 Dtype result_dtype(const View& a, std::optional<Dtype> out_dtype);
 Shape result_shape(const View& a, int n);

@@ -90,11 +90,12 @@ Tensor grouped_quant_gemm(const Tensor& a, const Tensor& b, const Tensor& offset
 
 }  // namespace
 
-GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Copies& copies) {
+GroupedProblem describe_experts(const GemmCall& stacks, const std::optional<View>& offsets,
+                                Copies& copies) {
   check_ranks(stacks);
   GroupedProblem grouped;
   grouped.experts = checked_extent("E", stacks.b.sizes[0]);
-  check_offsets(offsets, stacks.a, grouped.experts);
+  if (offsets) check_offsets(*offsets, stacks.a, grouped.experts);
 
   GemmCall call = stacks;
   const auto unstack = [](std::optional<View>& view, int64_t& stride) {
@@ -117,7 +118,7 @@ GroupedProblem describe_experts(const GemmCall& stacks, const View& offsets, Cop
   grouped.strides.b = grouped.experts == 1
                           ? ceil_div<int64_t>(weight.stored_rows, kTileRows) * weight.tile_stride
                           : b.strides[0] * b.element_bytes;
-  grouped.offsets = static_cast<const int32_t*>(copies.dense(offsets).data);
+  if (offsets) grouped.offsets = static_cast<const int32_t*>(copies.dense(*offsets).data);
   return grouped;
 }
 

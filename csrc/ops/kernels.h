@@ -40,6 +40,7 @@ using Library = torch::stable::detail::StableLibrary;
 void register_quant_gemm(Library& library);
 void register_grouped_quant_gemm(Library& library);
 void register_quant_gemm_list(Library& library);
+void register_quant_moe(Library& library);
 void register_quant_linear(Library& library);
 void register_explain(Library& library);
 void register_quantize(Library& library);
@@ -49,6 +50,7 @@ inline void register_kernels(Library& library) {
   register_quant_gemm(library);
   register_grouped_quant_gemm(library);
   register_quant_gemm_list(library);
+  register_quant_moe(library);
   register_quant_linear(library);
   register_explain(library);
   register_quantize(library);

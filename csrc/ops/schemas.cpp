@@ -1,6 +1,8 @@
 // The public schemas. They live in the CPU library, which is always loaded first.
 #include <torch/csrc/stable/library.h>
 
+#include <string>
+
 STABLE_TORCH_LIBRARY(ck, library) {
   library.def(
       "quant_gemm(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
@@ -22,6 +24,19 @@ STABLE_TORCH_LIBRARY(ck, library) {
       "Tensor[]? bias=None, Tensor[]? b_zero=None, int[]? block_size=None, int[]? n=None, "
       "ScalarType? out_dtype=None, int[]? split_k=None, bool batch_invariant=False, "
       "str? a_format=None, str? b_format=None, Tensor[]? outer_scale=None) -> Tensor[]");
+  const std::string mixture =
+      "Tensor x, Tensor w_in, Tensor w_out, Tensor expert_ids, Tensor expert_weights, "
+      "Tensor? w_in_scale=None, Tensor? w_out_scale=None, *, str activation=\"silu\", "
+      "bool interleaved=False, float? limit=None, float alpha=1.0, float up_offset=0.0, "
+      "Tensor? bias_in=None, Tensor? bias_out=None, Tensor? w_in_zero=None, "
+      "Tensor? w_out_zero=None, Tensor? w_in_outer_scale=None, Tensor? w_out_outer_scale=None, "
+      "int[]? w_in_block_size=None, int[]? w_out_block_size=None, str? w_format=None, "
+      "int? intermediate_size=None, str? input_dtype=None, int input_group=128, "
+      "str input_scale_dtype=\"float32\", Tensor? w_in_input_scale=None, "
+      "Tensor? w_out_input_scale=None, Tensor? expert_map=None, bool weights_on_input=False, "
+      "bool batch_invariant=False";
+  library.def(("quant_moe(" + mixture + ") -> Tensor").c_str());
+  library.def(("quant_moe_out(Tensor(a!) out, " + mixture + ") -> ()").c_str());
   library.def(
       "explain(Tensor a, Tensor b, Tensor? a_scale=None, Tensor? b_scale=None, *, "
       "Tensor? bias=None, Tensor? b_zero=None, int[]? block_size=None, int? n=None, "

@@ -39,6 +39,7 @@ Tensor integer_alias(const View& view) {
   Dtype dtype = Dtype::kUInt8;
   if (view.element_bytes == 2) dtype = Dtype::kInt16;
   if (view.element_bytes == 4) dtype = Dtype::kInt32;
+  if (view.element_bytes == 8) dtype = Dtype::kInt64;
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
       view.data, view.rank(), view.sizes.data(), view.strides.data(), 0,

@@ -10,6 +10,7 @@ from torch import nn
 
 import torch_ck
 from torch_ck import QuantExperts, QuantLinear
+from torch_ck._nn.activation import recognized
 
 E4M3 = torch.float8_e4m3fn
 NAMES = ("gate_proj", "up_proj", "down_proj")
@@ -233,3 +234,62 @@ def test_nothing_waits_and_a_graph_follows_new_routing(cuda, scheme, tokens):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert same_bits(out, expected)
+
+
+def ops_run_by(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call()
+    return result, {event.name for event in profile.events() if event.name.startswith("ck::")}
+
+
+@pytest.mark.parametrize("scheme", ALL_SCHEMES)
+@pytest.mark.parametrize(("inner", "dtype"), [(128, torch.bfloat16), (72, torch.float16)])
+def test_the_op_agrees_with_the_two_grouped_products(device, scheme, inner, dtype):
+    experts, _ = mixture(scheme, device, inner)
+    for tokens in (1, 37):
+        inputs = routed(tokens, device, dtype)
+        out, ops = ops_run_by(lambda: experts(*inputs))  # noqa: B023
+        assert (ops == {"ck::quant_moe"}) == (scheme != "fp8-tensor")
+        by_products = copy.deepcopy(experts)
+        by_products.activation = swiglu
+        expected, ops = ops_run_by(lambda: by_products(*inputs))  # noqa: B023
+        assert "ck::grouped_quant_gemm" in ops
+        # That route rounds the first product to 16 bits, which moves some quantized inputs a step.
+        share = 2**-5 if experts.down_proj.activations == "none" else 2**-2
+        size = expected.float().square().mean(1, keepdim=True).sqrt()
+        assert ((out - expected).abs() <= share * size).all()
+
+
+class Gate(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.width, self.swiglu_limit, self.alpha, self.function = 2880, 7.0, 1.702, function
+
+    def forward(self, x):
+        return self.function(self, x[..., ::2], x[..., 1::2], *x.chunk(2, -1))
+
+
+def gpt_oss(self, gate, up, *_):
+    gate, up = gate.clamp(max=self.swiglu_limit), up.clamp(-self.swiglu_limit, self.swiglu_limit)
+    return (up + 1) * gate * torch.sigmoid(gate * self.alpha)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (gpt_oss, {"interleaved": True, "limit": 7.0, "alpha": 1.702, "up_offset": 1.0}),
+        (lambda _, a, b, gate, up: nn.functional.gelu(gate) * up, {"activation": "gelu"}),
+        (
+            lambda _, a, b, gate, up: nn.functional.silu(gate.clamp(max=7)) * up.clamp(-7, 7),
+            {"limit": 7.0},
+        ),
+        # The clamp comes after SiLU, the limit is no attribute, and the halves are swapped.
+        (lambda _, a, b, gate, up: nn.functional.silu(gate).clamp(max=7) * up.clamp(-7, 7), None),
+        (lambda _, a, b, gate, up: nn.functional.silu(gate) * up.clamp(-500, 500), None),
+        (lambda _, a, b, gate, up: nn.functional.silu(up) * gate, None),
+    ],
+)
+def test_an_activation_is_recognized_only_by_its_values(function, expected):
+    gate = Gate(function)
+    found = recognized(gate, gate, gated=True)
+    assert found == (gate if expected is None else torch_ck.ExpertActivation(**expected))

@@ -1,7 +1,7 @@
 # selftest_hip and selftest_cuda, for whichever backends are enabled. They build on request.
 add_library(ck_selftest STATIC EXCLUDE_FROM_ALL
             gemm_cases.cpp gemm_check.cpp gemm_data.cpp grouped_check.cpp main.cpp mhc_cases.cpp
-            numbers.cpp quantize_cases.cpp)
+            moe_cases.cpp numbers.cpp quantize_cases.cpp)
 target_include_directories(ck_selftest PUBLIC ..)
 target_compile_options(ck_selftest PRIVATE -O2)
 

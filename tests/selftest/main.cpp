@@ -26,7 +26,8 @@ int run(const Options& options) {
   const DeviceInfo& device = device_info(options.device);
   int count = 0;
   int failures = 0;
-  for (const auto& cases : {quantize_cases(device), mhc_cases(device), gemm_cases(device)}) {
+  for (const auto& cases :
+       {quantize_cases(device), mhc_cases(device), moe_cases(device), gemm_cases(device)}) {
     for (const Case& one : cases) {
       if (one.name.find(options.filter) == std::string::npos) continue;
       if (options.verbose) std::cout << one.name << '\n' << std::flush;

@@ -21,6 +21,7 @@ struct Case {
 
 std::vector<Case> quantize_cases(const DeviceInfo& device);
 std::vector<Case> gemm_cases(const DeviceInfo& device);
+std::vector<Case> moe_cases(const DeviceInfo& device);
 std::vector<Case> mhc_cases(const DeviceInfo& device);
 
 template <typename... Parts>

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_ck._check import gemm, layers, mhc, quantize
+from torch_ck._check import gemm, layers, mhc, moe, quantize
 from torch_ck._check.judge import Cases
 
 SECTIONS: dict[str, Callable[[torch.device], Cases]] = {
@@ -16,6 +16,7 @@ SECTIONS: dict[str, Callable[[torch.device], Cases]] = {
     "quant_gemm": gemm.dense_cases,
     "grouped_quant_gemm": gemm.grouped_cases,
     "quant_gemm_list": gemm.list_cases,
+    "quant_moe": moe.cases,
     "mhc": mhc.cases,
     "QuantLinear": layers.cases,
     "streams and graphs": gemm.ordering_cases,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_ck._nn.activation import recognized
 from torch_ck._nn.experts import Expert, QuantExperts
 from torch_ck._nn.linear import quantize_layer
 from torch_ck._nn.schemes import Activations
@@ -101,16 +102,17 @@ def quantize_expert(
 
 
 def activation_of(module: Any) -> Callable[[Tensor], Tensor]:
-    """The module's own function, cut loose from its weights."""
+    """The module's own function, cut loose from its weights, or its twin in `quant_moe`."""
     if not module.has_gate:
-        return module.act_fn
+        return recognized(module.act_fn, module, gated=False)
     bare = copy.copy(module)
     bare._parameters = {}
     for name in ("_hf_hook", "_old_forward", "forward"):  # Accelerate's, which hold the module
         vars(bare).pop(name, None)
     # A bound method would pickle by its function's name, which a decorator may have made up.
     gate = bare._apply_gate
-    return partial(gate.__func__, bare) if hasattr(gate, "__func__") else gate
+    gate = partial(gate.__func__, bare) if hasattr(gate, "__func__") else gate
+    return recognized(gate, module, gated=True)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:

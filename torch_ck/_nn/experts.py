@@ -1,4 +1,4 @@
-"""The experts of a mixture, on `grouped_quant_gemm`."""
+"""The experts of a mixture, on `quant_moe` or else on `grouped_quant_gemm`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_ck._nn import regroup
+from torch_ck._nn.activation import ExpertActivation
 from torch_ck._nn.layer import require_width, warn_of_missing_gradient
 from torch_ck._nn.layer_parts import halves, merge_linears, obstacle_to_merging
 from torch_ck._nn.linear import QuantLinear, linear_like
-from torch_ck._nn.stack import Routing, StackedLinear, Stacker, UnlikeExperts
+from torch_ck._nn.stack import Routing, StackedLinear, Stacker, UnlikeExperts, moe_keywords
 from torch_ck._nn.weight import dequantized
+from torch_ck._ops.moe import MOST_CHOICES, QUANT_MOE
 
 Expert = Sequence[QuantLinear]
 
@@ -36,6 +38,9 @@ def _swiglu(gate_up: Tensor) -> Tensor:
     return nn.functional.silu(gate) * up
 
 
+_SWIGLU = ExpertActivation()
+
+
 def _check_expert(index: int, layers: Expert) -> None:
     is_sequence = isinstance(layers, Sequence | nn.ModuleList) and len(layers) in (2, 3)
     if not is_sequence or not all(isinstance(layer, QuantLinear) for layer in layers):
@@ -55,13 +60,14 @@ def _check_expert(index: int, layers: Expert) -> None:
 
 
 class QuantExperts(nn.Module):
-    """The experts of a mixture, as two grouped products. Nothing waits for the host.
+    """The experts of a mixture. Nothing waits for the host.
 
     Args:
         experts: Each expert's layers: `(gate, up, down)`, `(gate_up, down)` or `(up, down)`. They
             are copied, never requantized. Their scales, biases and input orders may differ.
         activation: Maps the outputs of all layers but the last, side by side, to the input of the
-            last. The default is `silu(gate) * up`.
+            last. The default is `silu(gate) * up`. That and an `ExpertActivation` run inside
+            `quant_moe`; any other function runs between two grouped products, which is slower.
         batch_invariant: Makes a token's bits independent of the other tokens, as it is if any of
             the layers has that setting. It is an attribute too.
     """
@@ -142,11 +148,30 @@ class QuantExperts(nn.Module):
             warn_of_missing_gradient(self)
         _check_choices(x, top_k_index, top_k_weights)
         require_width(x.shape[1], self.down_proj.out_features)
+        fits_op = x.dtype != torch.float32 and top_k_index.shape[1] <= MOST_CHOICES
+        if fits_op and (keywords := self._moe_keywords()) is not None:
+            ids = top_k_index if top_k_index.dtype == torch.int32 else top_k_index.long()
+            weights = top_k_weights if top_k_weights.is_floating_point() else top_k_weights.float()
+            return self._run_op(x=x, expert_ids=ids, expert_weights=weights, **keywords)
         routing = Routing.of(top_k_index, self.num_experts)
         tokens = routing.order // top_k_index.shape[1]
         parts = [getattr(self, name)(x, routing, tokens) for name in self._first_names]
         inner = self.activation(parts[0] if len(parts) == 1 else torch.cat(parts, dim=1))
         return self._combine(inner.to(x.dtype), routing, top_k_weights).to(x.dtype)
+
+    def _moe_keywords(self) -> dict[str, Any] | None:
+        """The layer as arguments of `quant_moe`, if that op can run it."""
+        activation = _SWIGLU if self.activation is _swiglu else self.activation
+        if not isinstance(activation, ExpertActivation) or len(self._first_names) > 1:
+            return None
+        first, down = self._stacks()
+        if activation.gated != (first.out_features != down.in_features):
+            return None
+        keywords = moe_keywords(first, down)
+        return keywords and keywords | activation.keywords()
+
+    def _run_op(self, **arguments: Any) -> Tensor:
+        return QUANT_MOE(**arguments)
 
     def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         return weighted_sum(self.down_proj(inner, routing), routing, weights, self.batch_invariant)

@@ -1,7 +1,7 @@
 """Tensor parallelism on `torch.distributed`."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, distributed, nn
@@ -12,6 +12,7 @@ from torch_ck._nn.layer_parts import halves, input_shard, output_shard, select_o
 from torch_ck._nn.linear import QuantLinear
 from torch_ck._nn.stack import Routing
 from torch_ck._ops.formats import SMALLEST_GROUP
+from torch_ck._ops.moe import QUANT_MOE_OUT
 
 Group: TypeAlias = "distributed.ProcessGroup | None"
 
@@ -194,6 +195,17 @@ class ParallelExperts(QuantExperts):
         super().__init__(shards, activation)
         self.group = group
         self.shared_scales = _SharedScales(down, self.down_proj, span[0], group)
+
+    def _moe_keywords(self) -> dict[str, Any] | None:
+        # Ranks that share an input scale must talk between the two products.
+        return super()._moe_keywords() if self.shared_scales.groups is None else None
+
+    def _run_op(self, **arguments: Any) -> Tensor:
+        x = arguments["x"]
+        total = x.new_empty(x.shape, dtype=torch.float32)
+        QUANT_MOE_OUT(total, **arguments)
+        distributed.all_reduce(total, group=self.group)
+        return total.to(x.dtype)
 
     def _combine(self, inner: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         down = self.down_proj

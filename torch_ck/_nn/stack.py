@@ -11,6 +11,7 @@ from torch_ck._nn import regroup
 from torch_ck._nn.layer import QuantLayer
 from torch_ck._nn.layer_parts import filled_biases
 from torch_ck._nn.linear import QuantLinear, linear_like
+from torch_ck._ops.moe import LARGEST_INPUT_GROUP, MOST_EXPERTS
 from torch_ck._ops.registration import GROUPED_QUANT_GEMM
 
 
@@ -80,6 +81,50 @@ class StackedLinear(QuantLayer):
 
     def extra_repr(self) -> str:
         return f"experts={len(self.weight)}, {super().extra_repr()}"
+
+
+def _treats_input_like(stack: StackedLinear, other: StackedLinear, group: int) -> bool:
+    if stack.input_order is not None or stack._input_format != other._input_format:
+        return False
+    if stack.input_scale is not None:
+        return stack.input_scale.dtype == torch.float32
+    own_group = stack.input_block_size[1]
+    return stack.activations == "none" or (
+        not stack._shares_one_input_scale()
+        and stack.input_scale_dtype == other.input_scale_dtype
+        and group <= LARGEST_INPUT_GROUP
+        and (own_group == group or stack.in_features <= group)
+    )
+
+
+def moe_keywords(first: StackedLinear, down: StackedLinear) -> dict[str, Any] | None:
+    """The two projections as arguments of `quant_moe`, unless their inputs are beyond it."""
+    group = max(first.input_block_size[1], down.input_block_size[1])
+    if (
+        first.weight_format != down.weight_format
+        or first.weight.shape[0] > MOST_EXPERTS
+        or not (_treats_input_like(first, down, group) and _treats_input_like(down, first, group))
+    ):
+        return None
+    keywords: dict[str, Any] = {"intermediate_size": down.in_features}
+    for side, stack in (("in", first), ("out", down)):
+        tensors = stack._buffers
+        keywords |= {
+            f"w_{side}": tensors["weight"],
+            f"w_{side}_scale": tensors["weight_scale"],
+            f"w_{side}_zero": tensors["weight_zero"],
+            f"w_{side}_outer_scale": tensors["outer_scale"],
+            f"w_{side}_input_scale": tensors["input_scale"],
+            f"w_{side}_block_size": stack.block_size,
+            f"bias_{side}": tensors["bias"],
+        }
+    if first.weight_format == "fp4":
+        keywords["w_format"] = "fp4"
+    if first.activations != "none":
+        keywords["input_dtype"], keywords["input_group"] = first._input_format, group
+        keywords["input_scale_dtype"] = first._input_scale_name
+    keywords["batch_invariant"] = down.batch_invariant
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 class UnlikeExperts(ValueError):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ck._ops.registration import _require_device_of
+from torch_ck._ops.registration import _require_device_of, register_for_inference
 
 MHC_PRE = torch.ops.ck.mhc_pre.default
 MHC_POST = torch.ops.ck.mhc_post.default
@@ -102,7 +102,4 @@ def _fake_mhc_post(layer_output: Tensor, residual: Tensor, post: Tensor, comb: T
     return residual.new_empty(residual.shape)
 
 
-# The registrations last as long as this object.
-_registry = torch.library.Library("ck", "IMPL")
-for _name in ("mhc_pre", "mhc_post"):
-    _registry.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+register_for_inference("mhc_pre", "mhc_post")

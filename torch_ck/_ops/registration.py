@@ -1,5 +1,6 @@
 """What the stable ABI cannot register from C++: fake kernels and autograd behaviour."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -156,7 +157,9 @@ def _fake_quantize(
     return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=packed), scale
 
 
-def _run_and_bump_version(keyset: Any, out: Tensor, *arguments: Any, **options: Any) -> None:
+def _run_and_bump_version(
+    op: Any, keyset: Any, out: Tensor, *arguments: Any, **options: Any
+) -> None:
     if out.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             "torch_ck: out requires grad, and its graph would not describe the result; expected "
@@ -164,13 +167,28 @@ def _run_and_bump_version(keyset: Any, out: Tensor, *arguments: Any, **options: 
         )
     with torch._C._AutoDispatchBelowADInplaceOrView():
         below = keyset & torch._C._after_ADInplaceOrView_keyset
-        QUANT_GEMM_OUT.redispatch(below, out, *arguments, **options)
+        op.redispatch(below, out, *arguments, **options)
     torch.autograd.graph.increment_version(out)
 
 
 # The registrations last as long as this object.
 _registry = torch.library.Library("ck", "IMPL")
-for _name in ("quant_gemm", "quant_gemm_out", "grouped_quant_gemm", "quant_gemm_list", "quantize"):
-    _registry.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-_registry.impl("_quant_linear", torch.library.fallthrough_kernel, "Autograd")
-_registry.impl("quant_gemm_out", _run_and_bump_version, "ADInplaceOrView", with_keyset=True)
+
+
+def register_for_inference(*names: str) -> None:
+    """Their results get no autograd graph, and an `out` counts as changed."""
+    for name in names:
+        _registry.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if name.endswith("_out"):
+            run = functools.partial(_run_and_bump_version, getattr(torch.ops.ck, name).default)
+            _registry.impl(name, run, "ADInplaceOrView", with_keyset=True)
+
+
+register_for_inference(
+    "quant_gemm",
+    "quant_gemm_out",
+    "grouped_quant_gemm",
+    "quant_gemm_list",
+    "quantize",
+    "_quant_linear",
+)

@@ -4,12 +4,7 @@
 #include <cstdint>
 
 #include "gpu/mhc/rows.h"
-
-#ifdef __HIP__
-#include "gpu/platform/amd/approximate.h"
-#else
-#include "gpu/platform/nvidia/approximate.h"
-#endif
+#include "gpu/platform/approximate.h"
 
 namespace torch_ck::gpu {
 

@@ -13,6 +13,42 @@ namespace torch_ck::gpu {
 inline constexpr int kPieceShift = 4;
 inline constexpr int kPieceElements = 1 << kPieceShift;
 
+// Over each aligned run of `lanes` lanes, a power of two.
+CK_DEVICE uint32_t largest_across(int lanes, uint32_t largest) {
+  for (int step = 1; step < lanes; step *= 2)
+    largest = greater(largest, shuffle_xor(largest, step));
+  return largest;
+}
+
+// Whether divide() and encode_words() give the bytes of quantize_element().
+CK_DEVICE bool is_moderate(float scale, uint32_t largest) {
+  constexpr float kModerate = 0x1p60F;
+  return scale > 1 / kModerate && scale < kModerate && largest < bit_cast<uint32_t>(kModerate);
+}
+
+// A product with the rounded reciprocal, corrected by its exact remainder, is the correctly
+// rounded quotient unless something overflows. A quotient that underflows encodes as zero anyway,
+// and this order of signs keeps a negative zero.
+CK_DEVICE void divide(float (&values)[kPieceElements], float scale) {
+  const float reciprocal = 1 / scale;
+#pragma unroll
+  for (float& value : values) {
+    const float estimate = value * reciprocal;
+    const float excess = __builtin_fmaf(estimate, scale, -value);
+    value = __builtin_fmaf(-excess, reciprocal, estimate);
+  }
+}
+
+template <Format kFormat>
+CK_DEVICE auto encode_words(const float (&values)[kPieceElements]) {
+  constexpr int kPerWord = 32 / bits_of(kFormat);
+  Words<kPieceElements / kPerWord> words;
+#pragma unroll
+  for (int i = 0; i < kPieceElements / kPerWord; ++i)
+    words[i] = encode_word<kFormat>(&values[i * kPerWord]);
+  return words;
+}
+
 // A whole, aligned piece lives in registers between one load and one store. Any other, and any with
 // extreme values, goes element by element through the definitions in core/quantize.h.
 class Piece {
@@ -49,10 +85,7 @@ class Piece {
   }
 
   CK_DEVICE void store(const QuantizeProblem& problem, float scale) const {
-    constexpr float kModerate = 0x1p60F;
-    const bool moderate =
-        scale > 1 / kModerate && scale < kModerate && largest_ < bit_cast<uint32_t>(kModerate);
-    if (!in_registers_ || !moderate) {
+    if (!in_registers_ || !is_moderate(scale, largest_)) {
       store_by_element(problem, scale);
       return;
     }
@@ -97,27 +130,10 @@ class Piece {
     }
   }
 
-  // A product with the rounded reciprocal, corrected by its exact remainder, is the correctly
-  // rounded quotient unless something overflows. A quotient that underflows encodes as zero anyway,
-  // and this order of signs keeps a negative zero.
-  static CK_DEVICE void divide(float (&values)[kPieceElements], float scale) {
-    const float reciprocal = 1 / scale;
-#pragma unroll
-    for (float& value : values) {
-      const float estimate = value * reciprocal;
-      const float excess = __builtin_fmaf(estimate, scale, -value);
-      value = __builtin_fmaf(-excess, reciprocal, estimate);
-    }
-  }
-
   template <Format kFormat>
   CK_DEVICE void store_words(const float (&values)[kPieceElements]) const {
-    constexpr int kPerWord = 32 / bits_of(kFormat);
-    constexpr int kCount = kPieceElements / kPerWord;
-    Words<kCount> words;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) words[i] = encode_word<kFormat>(&values[i * kPerWord]);
-    *reinterpret_cast<Words<kCount>*>(q_) = words;
+    *reinterpret_cast<Words<kPieceElements * bits_of(kFormat) / 32>*>(q_) =
+        encode_words<kFormat>(values);
   }
 
   [[nodiscard]] CK_DEVICE float element(const QuantizeProblem& problem, int i) const {

@@ -20,13 +20,6 @@ constexpr int kWidestWave = 64;
 // Keeps a launch's thread indices within an int.
 constexpr int64_t kThreadsPerLaunch = int64_t{1} << 30;
 
-// Over each aligned run of `lanes` lanes, a power of two.
-CK_DEVICE uint32_t largest_across(int lanes, uint32_t largest) {
-  for (int step = 1; step < lanes; step *= 2)
-    largest = greater(largest, shuffle_xor(largest, step));
-  return largest;
-}
-
 CK_DEVICE float settle_scale(const QuantizeProblem& problem, int64_t block, uint32_t largest,
                              bool writes) {
   const uint32_t code = problem.scale_code(block, largest);

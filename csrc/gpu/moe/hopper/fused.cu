@@ -1,0 +1,260 @@
+// A mixture in four launches: one that sorts the pairs and prepares the tokens, the two products,
+// and combine(). The last two repeat for runs of columns where the pairs' rows would not fit.
+#include "gpu/hopper/launch.cuh"
+#include "gpu/moe/hopper/fused.h"
+#include "gpu/moe/hopper/kernel.cuh"
+#include "gpu/moe/sort.h"
+#include "gpu/platform/runtime.h"
+
+namespace torch_ck::gpu::hopper::mixture {
+namespace {
+
+constexpr int64_t kAllScratchBytes = 490'000'000;
+
+struct Buffers {
+  Buffers(const MoeProblem& problem, const FusedPlan& plan, Arena& arena)
+      : sorted(SortedPairs::in(arena, problem.routing)) {
+    const int pairs = problem.routing.pairs();
+    // A K block's scales lie together.
+    const auto rows_for = [&](const MoeProduct& product, int rows) {
+      const int64_t scales =
+          plan.family == Family::kFp8 ? int64_t{rows} * k_blocks(product.k()) : 0;
+      return InputRows{arena.take(rows * product.row_stride()),
+                       rows,
+                       product.row_stride(),
+                       arena.take(4 * scales),
+                       Format::kFloat32,
+                       1,
+                       rows};
+    };
+    most_entries = lesser(problem.routing.experts, pairs) + pairs / plan.tile_m;
+    entry_count = arena.take<int>(1);
+    entries = arena.take<ExpertRows>(most_entries);
+    input = rows_for(problem.first, problem.routing.tokens);
+    inner = rows_for(problem.second, pairs);
+
+    const Format format = outputs_format(problem);
+    const int64_t tile_bytes = int64_t{pairs} * kTileN * bits_of(format) / 8;
+    const int64_t n_tiles = ceil_div(problem.hidden(), kTileN);
+    const int64_t fit = (kAllScratchBytes - static_cast<int64_t>(arena.bytes())) / tile_bytes;
+    const int64_t run = ceil_div(n_tiles, ceil_div(n_tiles, fit));
+    outputs = {arena.take(run * tile_bytes), run * kTileN, format};
+  }
+
+  SortedPairs sorted;
+  int most_entries;
+  int* entry_count;
+  ExpertRows* entries;
+  InputRows input;
+  InputRows inner;
+  Output outputs;
+};
+
+template <typename Run>
+void in_chunks(const MoeProblem& problem, Run run) {
+  const auto bytes = [](const MoeProduct& product) { return product.row_stride() * 33 / 32; };
+  const int64_t pair_bytes = bytes(problem.second) + 4 * kTileN + 64;
+  problem.in_chunks(kScratchBytes, bytes(problem.first) + problem.routing.choices * pair_bytes,
+                    run);
+}
+
+__device__ void list_tiles(const Routing& routing, const int* ends, int tile_m, const Buffers& at) {
+  const ExpertRange own(routing.experts);
+  const auto first_row = [&](int expert) { return expert == 0 ? 0 : ends[expert - 1]; };
+  int count = 0;
+  for (int e = own.begin; e < own.end; ++e) count += m_tiles_of(ends[e] - first_row(e), tile_m);
+  int entry = sum_before(count);
+  for (int e = own.begin; e < own.end; ++e) {
+    const ExpertRows rows = {e, first_row(e), ends[e] - first_row(e), entry};
+    for (int left = m_tiles_of(rows.rows, tile_m); left > 0; --left) at.entries[entry++] = rows;
+  }
+  if (thread_id() == kSortThreads - 1) *at.entry_count = entry;
+}
+
+// A thread of the blocks after the sorting ones takes 32 elements of a token: two pieces to
+// quantize, or a quarter of a K block to put in the order of read_in_nibble_order().
+template <bool kQuantizes>
+CK_KERNEL(kSortThreads, 2)
+void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_constant__ Buffers at,
+                    int tile_m, int sorting_blocks) {
+  wait_for_prior_kernel();
+  release_next_kernel();
+  if (block_id_x() < sorting_blocks) {
+    const int* ends = sort_pairs(problem.routing, at.sorted, block_id_x(), sorting_blocks);
+    if (block_id_x() == 0) list_tiles(problem.routing, ends, tile_m, at);
+    return;
+  }
+  const int k = problem.hidden();
+  const auto k_block_of = [&](uint32_t index, int& token) {
+    token = static_cast<int>(index / k_blocks(k));
+    return static_cast<int>(index % k_blocks(k)) * kBlockK;
+  };
+  const uint32_t block = block_id_x() - sorting_blocks;
+  if constexpr (kQuantizes) {
+    Values values[2];
+    int tokens[2];
+    int firsts[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t piece = (2 * block + i) * kSortThreads + thread_id();
+      firsts[i] = k_block_of(piece / 8, tokens[i]) + thread_id() % 8 * kPieceElements;
+      load_piece(problem.x + tokens[i] * problem.x_stride, problem.x_format, firsts[i],
+                 tokens[i] < problem.routing.tokens ? k : 0, 1, values[i]);
+    }
+    const InputFormat format{
+        .format = Format::kE4M3, .scale_format = problem.first.input.scale_format, .k_shift = 7};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      store_piece(values[i], format, at.input, tokens[i], firsts[i], k,
+                  tokens[i] < problem.routing.tokens);
+    }
+  } else {
+    int token = 0;
+    const int first = k_block_of((block * kSortThreads + thread_id()) / 4, token);
+    const int j = thread_id() % 4;
+    if (token >= problem.routing.tokens) return;
+    Chunk loaded[4];
+#pragma unroll
+    for (int t = 0; t < 4; ++t)
+      loaded[t] = load_halves<4>(problem.x + token * problem.x_stride, first + 32 * t + 8 * j, k);
+    auto* const target =
+        reinterpret_cast<Chunk*>(at.input.data + token * at.input.stride) + first / 8 + 4 * j;
+#pragma unroll
+    for (Chunk& chunk : loaded) chunk = in_nibble_order(chunk);
+#pragma unroll
+    for (int s = 0; s < 4; ++s)
+      target[s] = {loaded[0][s], loaded[1][s], loaded[2][s], loaded[3][s]};
+  }
+}
+
+CUtensorMap weight_map(const MoeProduct& product) {
+  const Operand& b = product.weights.first.b;
+  const int64_t rows =
+      b.stored_rows + (product.weights.experts - 1) * rows_between_experts(product);
+  const int64_t row_bytes = int64_t{product.k()} * bits_of(b.format) / 8;
+  const int box_bytes = kBlockK * bits_of(b.format) / 8;
+  const bool packed = bits_of(b.format) == 4;
+  if (!b.preshuffled) {
+    return encode_map(
+        {.data = b.data,
+         .sizes = {row_bytes, rows, 1},
+         .strides = {b.row_stride, b.row_stride},
+         .box = {box_bytes, kHalfN, 1},
+         .swizzle = packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B});
+  }
+  if (packed) {
+    return encode_map({.data = b.data,
+                       .sizes = {128, row_bytes / 8, rows / kTileRows},
+                       .strides = {128, b.tile_stride},
+                       .box = {128, 8, kHalfN / kTileRows}});
+  }
+  return encode_map({.data = b.data,
+                     .sizes = {256, rows / kTileRows, row_bytes / kChunkBytes},
+                     .strides = {b.tile_stride, b.chunk_stride},
+                     .box = {256, kHalfN / kTileRows, 8},
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
+}
+
+void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, int processors,
+                    void* stream) {
+  const GemmProblem& gemm = args.product.weights.first;
+  const BlockValues& scale = gemm.b_scale;
+  const bool fp8 = plan.family == Family::kFp8;
+  args.weights = weight_map(args.product);
+  args.rows_between_experts = static_cast<int>(rows_between_experts(args.product));
+  args.entry_count = at.entry_count;
+  args.entries = at.entries;
+  if (!fp8 && scale.varies_along_k()) {
+    args.buffer_steps = (kChunkBytes * 8 / bits_of(scale.format) << scale.k_shift) / kBlockK;
+  }
+  const int buffer_bytes = fp8 ? kMostStages * static_cast<int>(sizeof(StageScales))
+                               : kScaleBufferBytes * (gemm.b_zero.present() ? 4 : 2);
+  const int staging_bytes = args.is_first ? kRoundM * kStagingPitch * 4 : 0;
+  constexpr int kControlBytes = sizeof(Control);
+  args.tile_m = plan.tile_m;
+  args.stage_bytes =
+      weight_bytes(plan.family) + token_boxes(plan.family) * plan.tile_m * kBlockBytes;
+  args.stages = lesser(
+      (shared_bytes_for(1) - kControlBytes - buffer_bytes - staging_bytes) / args.stage_bytes,
+      kMostStages);
+  args.buffers_at = kControlBytes + args.stages * args.stage_bytes;
+  args.staging_at = args.buffers_at + buffer_bytes;
+
+  auto* kernel = product_kernel<Family::kFp8, Format::kE4M3>;
+  if (plan.family == Family::kFp4) kernel = product_kernel<Family::kFp4, Format::kBFloat16>;
+  if (plan.family == Family::kInt4) {
+    kernel = args.product.input.format == Format::kFloat16
+                 ? product_kernel<Family::kInt4, Format::kFloat16>
+                 : product_kernel<Family::kInt4, Format::kBFloat16>;
+  }
+  const auto blocks =
+      static_cast<int>(lesser<int64_t>(processors, int64_t{at.most_entries} * args.n_tiles));
+  launch(kernel,
+         {.grid = {blocks},
+          .threads = kThreads,
+          .shared_bytes = args.staging_at + staging_bytes,
+          .stream = stream,
+          .dependent = true},
+         args);
+}
+
+void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInfo& device,
+               void* workspace, void* stream) {
+  Arena arena(workspace);
+  const Buffers at(problem, plan, arena);
+  const Routing& routing = problem.routing;
+  const int sorting_blocks = sort_blocks(routing);
+  const int token_blocks = ceil_div(routing.tokens * k_blocks(problem.hidden()) * 4, kSortThreads);
+  launch(plan.family == Family::kFp8 ? prepare_kernel<true> : prepare_kernel<false>,
+         {.grid = {sorting_blocks + token_blocks},
+          .threads = kSortThreads,
+          .shared_bytes = sort_shared_bytes(routing),
+          .stream = stream,
+          .dependent = true},
+         problem, at, plan.tile_m, sorting_blocks);
+  launch_product({.product = problem.first,
+                  .activation = problem.activation,
+                  .is_first = true,
+                  .has_halves = !problem.activation.interleaved,
+                  .n_tiles = k_blocks(problem.channels()),
+                  .token_of_row = at.sorted.token_of_row,
+                  .input = at.input,
+                  .next_format = problem.second.input,
+                  .next_input = at.inner},
+                 plan, at, device.processors, stream);
+  const auto run = static_cast<int>(at.outputs.row_stride);
+  for (int first = 0; first < problem.hidden(); first += run) {
+    const int columns = lesser(run, problem.hidden() - first);
+    launch_product({.product = problem.second,
+                    .first_n = first,
+                    .n_tiles = ceil_div(columns, kTileN),
+                    .input = at.inner,
+                    .out = at.outputs},
+                   plan, at, device.processors, stream);
+    combine(problem, {at.outputs, at.sorted.row_of_pair, first, columns, true}, device, stream);
+  }
+}
+
+}  // namespace
+}  // namespace torch_ck::gpu::hopper::mixture
+
+namespace torch_ck::gpu::moe {
+
+size_t workspace_bytes(const MoeProblem& problem, const FusedPlan& plan) {
+  size_t most = 0;
+  hopper::mixture::in_chunks(problem, [&](const MoeProblem& chunk) {
+    Arena arena;
+    const hopper::mixture::Buffers buffers(chunk, plan, arena);
+    most = greater(most, arena.bytes());
+  });
+  return most;
+}
+
+void run_plan(const FusedPlan& plan, const MoeProblem& problem, const DeviceInfo& device,
+              void* workspace, void* stream) {
+  hopper::mixture::in_chunks(problem, [&](const MoeProblem& chunk) {
+    hopper::mixture::run_chunk(chunk, plan, device, workspace, stream);
+  });
+}
+
+}  // namespace torch_ck::gpu::moe

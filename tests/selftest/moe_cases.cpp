@@ -1,0 +1,302 @@
+// A mixture's kernels, on both of the paths that every GPU has.
+#include <cmath>
+#include <deque>
+
+#include "gpu/moe/steps.h"
+#include "gpu/tile/gemm.h"
+#include "selftest/gemm_data.h"
+#include "selftest/numbers.h"
+
+namespace torch_ck::gpu::selftest {
+namespace {
+
+using enum Format;
+using Row = std::vector<double>;
+
+struct MixtureSpec {
+  int tokens = 2;
+  int experts = 7;
+  int choices = 3;
+  int hidden = 288;
+  int channels = 96;
+  OperandSpec weights = {.preshuffled = true};
+  ValuesSpec scale = {.row_shift = 7, .k_shift = 7};
+  bool zero_points = false;
+  Format x_format = kBFloat16;
+  std::optional<InputFormat> input;
+  Activation activation;
+  bool decodes = true;
+  bool gathers = true;
+
+  [[nodiscard]] std::string name() const {
+    return text("moe ", decodes ? "decode " : "sorted ", tokens, "x", hidden, "x", channels, " ",
+                name_of(weights.format), weights.preshuffled ? " tiled " : " plain ",
+                block_name(scale.row_shift, scale.k_shift), " ",
+                name_of(input ? input->format : x_format),
+                " activation=", static_cast<int>(activation.kind));
+  }
+};
+
+template <typename T>
+Bytes bytes_of(const std::vector<T>& numbers) {
+  const auto* first = reinterpret_cast<const uint8_t*>(numbers.data());
+  return {first, first + sizeof(T) * numbers.size()};
+}
+
+// One product's weights, for all experts.
+class Stack {
+ public:
+  Stack(const MixtureSpec& spec, int n, int k, Random& random) : spec_(spec), n_(n), k_(k) {
+    GemmSpec gemm{.n = n,
+                  .k = k,
+                  .a = {.format = kBFloat16},
+                  .b = spec.weights,
+                  .b_scale = spec.scale,
+                  .bias = ValuesSpec{.row_shift = 0},
+                  .data = Data::kGaussian};
+    gemm.outer_scale = gemm.bias;
+    if (spec.zero_points)
+      gemm.b_zero = ValuesSpec{kUInt8, spec.scale.row_shift, spec.scale.k_shift};
+    for (int expert = 0; expert < spec.experts; ++expert) experts_.emplace_back(gemm, random);
+    const auto stacked = [&](int64_t& stride, Format format, auto part) {
+      Bytes bytes;
+      for (const GemmData& data : experts_)
+        bytes.insert(bytes.end(), part(data).begin(), part(data).end());
+      stride = std::ssize(part(experts_[0])) * 8 / bits_of(format);
+      return buffers_.emplace_back(bytes).data();
+    };
+    ExpertStrides& strides = product_.weights.strides;
+    Addresses at{};
+    at.b = stacked(strides.b, kUInt8, [](auto& data) -> auto& { return data.b.bytes; });
+    at.b_scale = stacked(strides.b_scale, spec.scale.format,
+                         [](auto& data) -> auto& { return data.b_scale.bytes(); });
+    at.b_zero =
+        stacked(strides.b_zero, kUInt8, [](auto& data) -> auto& { return data.b_zero.bytes(); });
+    at.bias =
+        stacked(strides.bias, kFloat32, [](auto& data) -> auto& { return data.bias.bytes(); });
+    at.outer_scale = stacked(strides.outer_scale, kFloat32,
+                             [](auto& data) -> auto& { return data.outer_scale.bytes(); });
+    product_.weights.first = describe(gemm, at);
+    product_.weights.experts = spec.experts;
+    product_.input = spec.input.value_or(InputFormat{.format = spec.x_format});
+  }
+
+  [[nodiscard]] const MoeProduct& product() const { return product_; }
+
+  // Adds each result's squared terms to `squares`.
+  Row multiply(int expert, const Row& values, Row& squares) const {
+    const GemmData& data = experts_[expert];
+    const Row input = as_input(values);
+    Row sums(n_);
+    squares.assign(n_, 0);
+    for (int row = 0; row < n_; ++row) {
+      sums[row] = data.bias.at(row, 0);
+      for (int i = 0; i < k_; ++i) {
+        const double term = input[i] * data.b.values[row * k_ + i] * data.outer_scale.at(row, 0);
+        sums[row] += term;
+        squares[row] += term * term;
+      }
+    }
+    return sums;
+  }
+
+ private:
+  [[nodiscard]] Row as_input(Row values) const {
+    const InputFormat& input = product_.input;
+    const auto rounded = [](Format format, double value) {
+      return value_of(format, code_of(format, value));
+    };
+    const int group = input.k_shift == kWholeAxis ? k_ : 1 << input.k_shift;
+    for (int first = 0; first < k_; first += group) {
+      const int end = std::min(first + group, k_);
+      double largest = 0;
+      for (int i = first; i < end; ++i) largest = std::max(largest, std::abs(values[i]));
+      const bool scaled = spec_.input && largest > 0;
+      const double scale =
+          scaled ? rounded(input.scale_format, static_cast<float>(largest / limit_of(input.format)))
+                 : 1;
+      for (int i = first; i < end; ++i)
+        values[i] = scale * rounded(input.format, static_cast<float>(values[i] / scale));
+    }
+    return values;
+  }
+
+  const MixtureSpec& spec_;
+  int n_;
+  int k_;
+  std::deque<GemmData> experts_;
+  std::deque<Buffer> buffers_;
+  MoeProduct product_;
+};
+
+Row activate(const Activation& activation, const Row& sums, int channels) {
+  Row values(channels);
+  const double limit = activation.limit;
+  for (int i = 0; i < channels; ++i) {
+    const double x = std::min(sums[activation.interleaved ? 2 * i : i], limit);
+    const double forms[] = {
+        x / (1 + std::exp(-activation.alpha * x)), x / 2 * std::erfc(-x / std::sqrt(2.0)),
+        x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))),
+        x > 0 ? x * x : 0};
+    values[i] = forms[static_cast<int>(activation.kind)];
+    if (!activation.gated) continue;
+    values[i] *=
+        std::clamp(sums[activation.interleaved ? 2 * i + 1 : channels + i], -limit, limit) +
+        activation.up_offset;
+  }
+  return values;
+}
+
+// False if the decode kernel was asked for, and declines.
+bool run(const MixtureSpec& spec, const MoeProblem& problem, const DeviceInfo& device) {
+  if (spec.decodes) {
+    const auto plan = moe::plan_decode(problem, device);
+    if (!plan) return false;
+    const Buffer workspace(Bytes(moe::workspace_bytes(problem, *plan), kJunk));
+    moe::run_plan(*plan, problem, device, workspace.data(), nullptr);
+    return !workspace.download().empty();
+  }
+  const moe::SortedPlan plan{spec.gathers};
+  const Buffer workspace(Bytes(moe::workspace_bytes(problem, plan), kJunk));
+  moe::run_plan(plan, problem, device, workspace.data(), nullptr,
+                [&](const GroupedProblem& product) {
+                  const GroupedPlan groups = plan_groups(product, device);
+                  const Buffer partials(Bytes(groups.tiles.workspace_bytes(), kJunk));
+                  tile::run_plan(groups, product, device, partials.data(), nullptr);
+                });
+  return !workspace.download().empty();
+}
+
+std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
+  Random random(spec.hidden + spec.tokens);
+  const int hidden = spec.hidden;
+  const Stack first(spec, spec.channels * (spec.activation.gated ? 2 : 1), hidden, random);
+  const Stack second(spec, hidden, spec.channels, random);
+  Bytes x(size_t{2} * spec.tokens * hidden);
+  for (int i = 0; i < spec.tokens * hidden; ++i) {
+    write_code(x, spec.x_format, i, code_of(spec.x_format, random.normal() / 16));
+  }
+  // The first token repeats one expert, and some ids name none.
+  std::vector<int64_t> ids;
+  std::vector<float> weights;
+  for (int pair = 0; pair < spec.tokens * spec.choices; ++pair) {
+    ids.push_back(pair < spec.choices ? 2 : random.between(-1, spec.experts));
+    const bool is_expert = ids.back() >= 0 && ids.back() < spec.experts;
+    weights.push_back(is_expert ? static_cast<float>(random.normal()) : NAN);
+  }
+  const Buffer x_buffer(x);
+  const Buffer id_buffer(bytes_of(ids));
+  const Buffer weight_buffer(bytes_of(weights));
+  const Buffer out(Bytes(x.size(), kJunk));
+  const MoeProblem problem{.x = x_buffer.data(),
+                           .x_stride = 2 * hidden,
+                           .x_format = spec.x_format,
+                           .routing = {.tokens = spec.tokens,
+                                       .choices = spec.choices,
+                                       .experts = spec.experts,
+                                       .ids = {id_buffer.data(), true},
+                                       .weights = weight_buffer.data()},
+                           .first = first.product(),
+                           .activation = spec.activation,
+                           .second = second.product(),
+                           .result = {out.data(), hidden, spec.x_format}};
+  if (!run(spec, problem, device)) return "the decode kernel declined it";
+
+  const Bytes result = out.download();
+  for (int token = 0; token < spec.tokens; ++token) {
+    Row input(hidden);
+    for (int i = 0; i < hidden; ++i)
+      input[i] = value_of(spec.x_format, read_code(x, spec.x_format, token * hidden + i));
+    Row expected(hidden);
+    Row all_squares(hidden);
+    for (int pair = token * spec.choices; pair < (token + 1) * spec.choices; ++pair) {
+      if (std::isnan(weights[pair])) continue;
+      const auto expert = static_cast<int>(ids[pair]);
+      Row squares;
+      const Row inner =
+          activate(spec.activation, first.multiply(expert, input, squares), spec.channels);
+      const Row outputs = second.multiply(expert, inner, squares);
+      for (int i = 0; i < hidden; ++i) {
+        expected[i] += weights[pair] * outputs[i];
+        all_squares[i] += weights[pair] * weights[pair] * (squares[i] + outputs[i] * outputs[i]);
+      }
+    }
+    for (int i = 0; i < hidden; ++i) {
+      // A quantized input that lies near a tie may round the other way.
+      const double bound =
+          std::abs(expected[i]) / 256 + std::sqrt(all_squares[i]) / (spec.input ? 16 : 64);
+      const double found =
+          value_of(spec.x_format, read_code(result, spec.x_format, token * hidden + i));
+      if (std::abs(found - expected[i]) <= bound) continue;
+      return text("at [", token, ", ", i, "] came ", found, ", expected ", expected[i]);
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::vector<Case> moe_cases(const DeviceInfo& device) {
+  using enum ActivationKind;
+  const Format fp8 = format_of(Math::kFp8, device.architecture);
+  const Format half = device.architecture == Architecture::kGfx90a ? kBFloat16 : kFloat16;
+  const std::vector<MixtureSpec> specs = {
+      {.channels = 160,
+       .weights = {.format = fp8, .preshuffled = true},
+       .input = InputFormat{.format = fp8, .k_shift = 7}},
+      {.hidden = 1040,
+       .channels = 48,
+       .weights = {.format = kInt8},
+       .scale = {.row_shift = 0},
+       .input = InputFormat{.format = kInt8},
+       .activation = {.kind = kGelu}},
+      {.weights = {.format = kE5M2Fnuz},
+       .scale = {kE8M0, 0, 5},
+       .input = InputFormat{kE5M2Fnuz, kE8M0, 5},
+       .activation = {.kind = kRelu2, .gated = false},
+       .gathers = false},
+      {.channels = 160, .activation = {.kind = kGeluTanh}, .gathers = false},
+      {.channels = 160,
+       .weights = {.format = kInt4, .preshuffled = true},
+       .scale = {kBFloat16, 0, 7}},
+      {.weights = {.format = kInt4},
+       .scale = {kFloat16, 0, 4},
+       .zero_points = true,
+       .x_format = half,
+       .activation = {.limit = 8}},
+      {.weights = {.format = kFp4, .preshuffled = true},
+       .scale = {kE8M0, 0, 5},
+       .activation = {.interleaved = true, .limit = 7, .alpha = 1.702F, .up_offset = 1}},
+      {.experts = 3,
+       .hidden = 4128,
+       .channels = 32,
+       .weights = {.format = kFp4, .preshuffled = true},
+       .scale = {kE4M3, 0, 4}},
+      {.weights = {.format = kFp4},
+       .scale = {kE8M0, 0, 5},
+       .input = InputFormat{.format = fp8, .k_shift = 6}},
+  };
+  std::vector<Case> cases;
+  const auto add = [&](const MixtureSpec& spec) {
+    cases.push_back({spec.name(), [=] { return check(spec, device); }});
+  };
+  for (MixtureSpec spec : specs) {
+    add(spec);
+    spec.decodes = false;
+    spec.tokens = spec.hidden > 1000 ? 3 : 12;
+    add(spec);
+  }
+  // Several blocks sort, and each thread has several experts.
+  add({.tokens = 1100,
+       .experts = 600,
+       .choices = 2,
+       .hidden = 32,
+       .channels = 32,
+       .weights = {.format = kFp4},
+       .scale = {kE8M0, 0, 4},
+       .input = InputFormat{kFp4, kE8M0, 4},
+       .decodes = false});
+  return cases;
+}
+
+}  // namespace torch_ck::gpu::selftest
