@@ -142,7 +142,7 @@ def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> tup
     return times["ours"], times.get("floor", max(read / limits[0], operations / rate) / 1e6)
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mixtures", nargs="+", choices=MIXTURES, default=list(MIXTURES)[:4])
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 1024, 8192])
@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", type=Path, help="a CSV of mixture, tokens and a peer's microseconds"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     device = timing.use_device(arguments.device)
     rows = (
         csv.reader(arguments.peers.read_text("utf-8-sig").splitlines()) if arguments.peers else []

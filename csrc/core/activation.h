@@ -32,8 +32,11 @@ struct Activation {
     const auto sigmoid = [](float x) {
       return Functions::reciprocal(1 + Functions::exp2(-kLog2E * x));
     };
-    // Written so that a NaN passes through.
-    for (float& x : gates) x = x > limit ? limit : x;
+    // The comparisons let a NaN through.
+    const bool clamps = is_finite(limit);
+    if (clamps) {
+      for (float& x : gates) x = x > limit ? limit : x;
+    }
     if (kind == ActivationKind::kSilu) {
       for (float& x : gates) x *= sigmoid(alpha * x);
     } else if (kind == ActivationKind::kGeluTanh) {
@@ -52,9 +55,12 @@ struct Activation {
       }
     }
     if (!gated) return;
-    for (int i = 0; i < kCount; ++i) {
-      const float up = ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i];
-      gates[i] *= up + up_offset;
+    if (clamps) {
+      for (int i = 0; i < kCount; ++i) {
+        gates[i] *= (ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i]) + up_offset;
+      }
+    } else {
+      for (int i = 0; i < kCount; ++i) gates[i] *= ups[i] + up_offset;
     }
   }
 };

@@ -39,8 +39,8 @@ struct Routing {
 
   [[nodiscard]] CK_HOST_DEVICE int pairs() const { return tokens * choices; }
 
-  [[nodiscard]] CK_HOST_DEVICE int expert_of(int pair) const {
-    int64_t id = ids[pair];
+  [[nodiscard]] CK_HOST_DEVICE int expert_of(int pair) const { return expert_for(ids[pair]); }
+  [[nodiscard]] CK_HOST_DEVICE int expert_for(int64_t id) const {
     if (map.data != nullptr) id = id >= 0 && id < map_size ? map[id] : kNoExpert;
     return id >= 0 && id < experts ? static_cast<int>(id) : kNoExpert;
   }

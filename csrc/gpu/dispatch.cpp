@@ -91,8 +91,15 @@ std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gp
 }
 
 MixturePlan plan(const MoeProblem& problem, const Gpu& gpu) {
+  const auto fused = gpu.wgmma ? moe::plan_fused(problem) : std::nullopt;
+  // From about this many FP8 weights on, the fused kernel has enough tiles to fill the memory's
+  // pipe.
+  constexpr double kManyWeights = 80e6;
+  const double weights = 3.0 * problem.routing.tokens * problem.routing.choices * problem.hidden() *
+                         problem.channels();
+  if (fused && fused->family == moe::Family::kFp8 && weights > kManyWeights) return *fused;
   if (const auto decode = moe::plan_decode(problem, gpu.info)) return *decode;
-  if (const auto fused = gpu.wgmma ? moe::plan_fused(problem) : std::nullopt) return *fused;
+  if (fused) return *fused;
   // TMA cannot gather, so the grouped wgmma kernels need the tokens copied.
   return moe::SortedPlan{.gathers = !gpu.wgmma};
 }

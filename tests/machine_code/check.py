@@ -21,6 +21,8 @@ OTHER_KERNELS = (
     "reduce_list_kernel",
     "store_entries_kernel",
     "mhc_project_kernel",
+    "decode_kernel",
+    "combine_kernel",
 )
 OPCODE_OF_MATH = {
     "fp8": "fp8_fp8|f8f6f4",

@@ -299,3 +299,16 @@ def test_refusals(change, message, device):
     arguments = Mixture().with_weights(b_block=ROW).build(device).arguments()
     with pytest.raises(RuntimeError, match=message):
         torch_ck.quant_moe(**arguments | change(arguments))
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 200])
+def test_e8m0_scales_on_both_sides_of_the_quick_conversion(tokens, device):
+    problem = MIXTURES["mxfp4"].but(tokens=tokens).build(device)
+    scales = problem.products["out"].b_scale
+    scales.copy_(torch.randint(128, 134, scales.shape, generator=torch.Generator().manual_seed(0)))
+    scales[:, :16], scales[:, 16:32] = 200, 40
+    problem.verify(problem.run())
+    scales[:, 77, 1] = 255
+    is_finite = problem.run().isfinite()
+    assert not is_finite[:, 77].any()
+    assert is_finite.sum() == is_finite.numel() - tokens

@@ -268,7 +268,7 @@ std::vector<Case> moe_cases(const DeviceInfo& device) {
        .scale = {kE8M0, 0, 5},
        .activation = {.interleaved = true, .limit = 7, .alpha = 1.702F, .up_offset = 1}},
       {.experts = 3,
-       .hidden = 4128,
+       .hidden = 2080,
        .channels = 32,
        .weights = {.format = kFp4, .preshuffled = true},
        .scale = {kE4M3, 0, 4}},

@@ -44,9 +44,10 @@ def _check(device: torch.device, format: str, tokens: int) -> None:
     def as_input(values: Tensor) -> Tensor:
         if not quantizes:
             return values.bfloat16().double()
-        return torch_ck.dequantize(*torch_ck.quantize(values.float(), dtype)).double()
+        q, scale = torch_ck.quantize(values.float(), dtype)
+        return torch_ck.dequantize(q, scale).double()
 
-    first, second = (torch_ck.dequantize(*each, block).double() for each in quantized)
+    first, second = (torch_ck.dequantize(q, scale, block).double() for q, scale in quantized)
     gate, up = (as_input(x) @ first.mT).chunk(2, dim=-1)
     inner = as_input(torch.nn.functional.silu(gate) * up)
     shares = (weights * (ids == torch.arange(_EXPERTS)[:, None, None])).sum(-1, keepdim=True)

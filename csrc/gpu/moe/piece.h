@@ -28,7 +28,11 @@ CK_DEVICE void load_piece(const float* row, int first, int end, Values& values) 
     for (int i = 0; i < kPieceElements; ++i) values[i] = bit_cast<float>(words[i]);
   } else {
 #pragma unroll
-    for (int i = 0; i < kPieceElements; ++i) values[i] = first + i < end ? row[first + i] : 0;
+    for (int i = 0; i < kPieceElements; ++i) {
+      // Sixteen conditions would take more scalar registers than CDNA has free.
+      const int index = first + i;
+      values[i] = bit_cast<float>(bit_cast<int>(row[lesser(index, end - 1)]) & (index - end) >> 31);
+    }
   }
 }
 

@@ -15,7 +15,9 @@ __device__ inline RowTerms row_terms(const Arguments& args, const Tile& tile, in
   const GroupedProblem& weights = args.product.weights;
   const GemmProblem& gemm = weights.first;
   RowTerms terms;
-  const bool has_row_scale = gemm.b_scale.present() && !gemm.b_scale.varies_along_k();
+  // 4-bit weights meet all their scales in the main loop.
+  const bool has_row_scale =
+      bits_of(gemm.b.format) == 8 && gemm.b_scale.present() && !gemm.b_scale.varies_along_k();
   if (!has_row_scale && !gemm.outer_scale.present() && !gemm.bias.present()) return terms;
   // The four lanes that share rows look up one each.
   const int own = lane_index() % 4;
@@ -23,8 +25,9 @@ __device__ inline RowTerms row_terms(const Arguments& args, const Tile& tile, in
   const auto at = [&](const BlockValues& values, int64_t stride, float if_absent) {
     return advanced(values, tile.expert * stride).at(row, 0, if_absent);
   };
-  const float scale = at(left_for_epilogue(gemm.b_scale), weights.strides.b_scale, kNoScale) *
-                      at(gemm.outer_scale, weights.strides.outer_scale, kNoScale);
+  const float scale =
+      at(has_row_scale ? gemm.b_scale : BlockValues{}, weights.strides.b_scale, kNoScale) *
+      at(gemm.outer_scale, weights.strides.outer_scale, kNoScale);
   const float bias = at(gemm.bias, weights.strides.bias, kNoBias);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -72,13 +75,21 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
     }
     args.activation.apply<ApproximateFunctions>(gates, ups);
 
+    const int own_token = lane_index() % 4 * 2;
+    if (first + kRoundM > tile.rows || (tile.n_tile + 1) * kHalfN > channels) {
+#pragma unroll
+      for (int i = 0; i < kRoundSums; ++i) {
+        const bool is_real = first + own_token + i / 4 * 8 + i % 2 < tile.rows &&
+                             tile.n_tile * kHalfN + own_channel(warp, i / 2 % 2) < channels;
+        if (!is_real) gates[i] = 0;
+      }
+    }
+
     bar_sync(1, kMathWarps * kWarpSize);
 #pragma unroll
     for (int i = 0; i < kRoundSums; ++i) {
-      const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-      const int channel = own_channel(warp, i / 2 % 2);
-      const bool is_real = first + token < tile.rows && tile.n_tile * kHalfN + channel < channels;
-      staging[token * kStagingPitch + channel] = is_real ? gates[i] : 0;
+      staging[(own_token + i / 4 * 8 + i % 2) * kStagingPitch + own_channel(warp, i / 2 % 2)] =
+          gates[i];
     }
     bar_sync(1, kMathWarps * kWarpSize);
 

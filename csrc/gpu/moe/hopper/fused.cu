@@ -9,6 +9,7 @@
 namespace torch_ck::gpu::hopper::mixture {
 namespace {
 
+constexpr int kMostBlocks = kSortThreads;
 constexpr int64_t kAllScratchBytes = 490'000'000;
 
 struct Buffers {
@@ -38,6 +39,8 @@ struct Buffers {
     const int64_t n_tiles = ceil_div(problem.hidden(), kTileN);
     const int64_t fit = (kAllScratchBytes - static_cast<int64_t>(arena.bytes())) / tile_bytes;
     const int64_t run = ceil_div(n_tiles, ceil_div(n_tiles, fit));
+    launches = 1 + static_cast<int>(ceil_div(n_tiles, run));
+    claims = arena.take<int>(launches * kMostBlocks);
     outputs = {arena.take(run * tile_bytes), run * kTileN, format};
   }
 
@@ -45,6 +48,8 @@ struct Buffers {
   int most_entries;
   int* entry_count;
   ExpertRows* entries;
+  int launches;
+  int* claims;
   InputRows input;
   InputRows inner;
   Output outputs;
@@ -81,7 +86,9 @@ void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_con
   release_next_kernel();
   if (block_id_x() < sorting_blocks) {
     const int* ends = sort_pairs(problem.routing, at.sorted, block_id_x(), sorting_blocks);
-    if (block_id_x() == 0) list_tiles(problem.routing, ends, tile_m, at);
+    if (block_id_x() != 0) return;
+    for (int i = 0; i < at.launches; ++i) at.claims[i * kMostBlocks + thread_id()] = 0;
+    list_tiles(problem.routing, ends, tile_m, at);
     return;
   }
   const int k = problem.hidden();
@@ -155,18 +162,35 @@ CUtensorMap weight_map(const MoeProduct& product) {
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
 }
 
-void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, int processors,
-                    void* stream) {
+template <Family kFamily, Format kInput>
+auto packed_kernel(const FusedPlan& plan) {
+  return plan.is_short() ? product_kernel<kFamily, kInput, kShortTileM>
+                         : product_kernel<kFamily, kInput, most_tile_m(kFamily)>;
+}
+
+auto kernel_for(const FusedPlan& plan, Format input) {
+  using enum Family;
+  switch (plan.family) {
+    case kFp8: return product_kernel<kFp8, Format::kE4M3, most_tile_m(kFp8)>;
+    case kMxFp4: return packed_kernel<kMxFp4, Format::kBFloat16>(plan);
+    case kNvFp4: return packed_kernel<kNvFp4, Format::kBFloat16>(plan);
+    case kInt4: break;
+  }
+  return input == Format::kFloat16 ? packed_kernel<kInt4, Format::kFloat16>(plan)
+                                   : packed_kernel<kInt4, Format::kBFloat16>(plan);
+}
+
+void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, int index,
+                    int processors, void* stream) {
   const GemmProblem& gemm = args.product.weights.first;
-  const BlockValues& scale = gemm.b_scale;
+  const int residents = plan.is_short() ? 2 : 1;
   const bool fp8 = plan.family == Family::kFp8;
   args.weights = weight_map(args.product);
   args.rows_between_experts = static_cast<int>(rows_between_experts(args.product));
+  args.processors = processors;
+  args.claims = plan.claims_places ? at.claims + index * kMostBlocks : nullptr;
   args.entry_count = at.entry_count;
   args.entries = at.entries;
-  if (!fp8 && scale.varies_along_k()) {
-    args.buffer_steps = (kChunkBytes * 8 / bits_of(scale.format) << scale.k_shift) / kBlockK;
-  }
   const int buffer_bytes = fp8 ? kMostStages * static_cast<int>(sizeof(StageScales))
                                : kScaleBufferBytes * (gemm.b_zero.present() ? 4 : 2);
   const int staging_bytes = args.is_first ? kRoundM * kStagingPitch * 4 : 0;
@@ -174,22 +198,16 @@ void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, in
   args.tile_m = plan.tile_m;
   args.stage_bytes =
       weight_bytes(plan.family) + token_boxes(plan.family) * plan.tile_m * kBlockBytes;
-  args.stages = lesser(
-      (shared_bytes_for(1) - kControlBytes - buffer_bytes - staging_bytes) / args.stage_bytes,
-      kMostStages);
+  args.stages =
+      lesser((shared_bytes_for(residents) - kControlBytes - buffer_bytes - staging_bytes) /
+                 args.stage_bytes,
+             kMostStages);
   args.buffers_at = kControlBytes + args.stages * args.stage_bytes;
   args.staging_at = args.buffers_at + buffer_bytes;
 
-  auto* kernel = product_kernel<Family::kFp8, Format::kE4M3>;
-  if (plan.family == Family::kFp4) kernel = product_kernel<Family::kFp4, Format::kBFloat16>;
-  if (plan.family == Family::kInt4) {
-    kernel = args.product.input.format == Format::kFloat16
-                 ? product_kernel<Family::kInt4, Format::kFloat16>
-                 : product_kernel<Family::kInt4, Format::kBFloat16>;
-  }
-  const auto blocks =
-      static_cast<int>(lesser<int64_t>(processors, int64_t{at.most_entries} * args.n_tiles));
-  launch(kernel,
+  const auto blocks = static_cast<int>(lesser<int64_t>(lesser(residents * processors, kMostBlocks),
+                                                       int64_t{at.most_entries} * args.n_tiles));
+  launch(kernel_for(plan, args.product.input.format),
          {.grid = {blocks},
           .threads = kThreads,
           .shared_bytes = args.staging_at + staging_bytes,
@@ -221,7 +239,7 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
                   .input = at.input,
                   .next_format = problem.second.input,
                   .next_input = at.inner},
-                 plan, at, device.processors, stream);
+                 plan, at, 0, device.processors, stream);
   const auto run = static_cast<int>(at.outputs.row_stride);
   for (int first = 0; first < problem.hidden(); first += run) {
     const int columns = lesser(run, problem.hidden() - first);
@@ -230,7 +248,7 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
                     .n_tiles = ceil_div(columns, kTileN),
                     .input = at.inner,
                     .out = at.outputs},
-                   plan, at, device.processors, stream);
+                   plan, at, 1 + first / run, device.processors, stream);
     combine(problem, {at.outputs, at.sorted.row_of_pair, first, columns, true}, device, stream);
   }
 }

@@ -7,7 +7,8 @@
 // parts of 128, gate and up in the first product. Each of two math warp groups takes 64 rows of
 // both.
 //
-// A third warp group loads: weights by TMA, tokens and scales by cp.async. The grid is persistent.
+// A third warp group loads: weights by TMA, tokens and scales by cp.async. The grid is persistent,
+// with one block to an SM, or two of the kernel for short tiles.
 //
 // Shared memory: a ring of 3 to 8 stages, each one K block of 128 of the weights and the tokens;
 // the scales; and for the first product the activations of 32 tokens.
@@ -122,138 +123,171 @@ struct PackedRow {
   }
 };
 
-// What a part's rows need in one K block. INT4: a float32 scale and a zero point. FP4: the bfloat16
-// scale of the thread's first 16 elements, twice over, and that of the other 16.
+inline constexpr uint32_t kLargestQuickE8M0 = 130;
+
+// A thread's two rows of one part of a K block, as they are stored, and what they are widened with.
+struct PackedPart {
+  Chunk codes[2];
+  float scales[2];  // INT4's, for the sums
+  // By row and half: INT4's zero point, or FP4's bfloat16 factor twice over. MXFP4 has one factor
+  // for both halves, and then its scale's code.
+  uint32_t factors[2][2];
+};
+
+// `step` counts from the tile's first K block.
 template <Family kFamily>
-__device__ void read_scales(const Arguments& args, const PackedRow (&rows)[2], int buffer, int step,
-                            int in_buffer, uint2 (&result)[2]) {
+__device__ void read_part(const Arguments& args, PackedRow (&rows)[2], const Progress& at, int step,
+                          PackedPart& part) {
   const GemmProblem& gemm = args.product.weights.first;
-  const Format format = gemm.b_scale.format;
-  const uint8_t* const start = scale_buffer(args, buffer);
-  const auto each = [&](auto read) {
-    result[0] = read(start + rows[0].scales());
-    result[1] = read(start + rows[1].scales());
-  };
-  if constexpr (kFamily == Family::kInt4) {
-    const auto plain = [](float scale) { return uint2{__float_as_uint(scale), kInt4DefaultZero}; };
-    if (args.buffer_steps == 8) {
-      each([&](const uint8_t* row) {
-        return plain(half_of(reinterpret_cast<const uint16_t*>(row)[in_buffer], 0, format));
-      });
-    } else {
-      each([&](const uint8_t* row) {
-        return plain(args.buffer_steps == 0 ? kNoScale
-                                            : reinterpret_cast<const float*>(row)[in_buffer]);
-      });
-    }
-    if (!gemm.b_zero.present()) return;
+  const uint8_t* const buffer = scale_buffer(args, at.buffer.stage);
+  const uint32_t in_buffer = static_cast<uint32_t>(step) % buffer_steps(kFamily);
+  const uint32_t group = 4 * in_buffer + lane_index() % 4;
 #pragma unroll
-    for (int r = 0; r < 2; ++r)
-      result[r].y = start[2 * kScaleBufferBytes + rows[r].zeros(step - in_buffer) + in_buffer];
-  } else {
-    const int group = 4 * in_buffer + lane_index() % 4;
-    if (args.buffer_steps != 2) {
-      each([&](const uint8_t* row) {
-        // E8M0's 0 is a subnormal. Its 255 becomes infinite, which spoils the same results as NaN.
-        const uint32_t code = args.buffer_steps == 0 ? 127 : row[group];
-        const uint32_t twice = max(code * 0x00800080U, 0x00400040U);
-        return uint2{twice, twice};
-      });
+  for (int r = 0; r < 2; ++r) {
+    pin(rows[r].bits);
+    part.codes[r] = bit_cast<Chunk>(
+        ld_shared_v4(shared_address(stage_at(args, at.stage.stage)) + rows[r].in_stage()));
+    const uint8_t* const scales = buffer + rows[r].scales();
+    auto& [first, second] = part.factors[r];
+    if constexpr (kFamily == Family::kInt4) {
+      part.scales[r] =
+          half_of(reinterpret_cast<const uint16_t*>(scales)[in_buffer], 0, gemm.b_scale.format);
+      first = second = kInt4DefaultZero;
+    } else if constexpr (kFamily == Family::kMxFp4) {
+      // Up to a scale of 8, one factor also holds the way back from tiny_fp4().
+      second = scales[group];
+      first = min(second, kLargestQuickE8M0) * 0x00800080U + bfloat16_powers(-3);
     } else {
-      each([&](const uint8_t* row) {
-        const uint32_t pair =
-            widen_fp8<Math::kBFloat16>(row[2 * group] | row[2 * group + 1] << 8)[0];
-        return uint2{mov_half_twice(pair, 0), mov_half_twice(pair, 1)};
-      });
+      // With the way back from tiny_fp4(), these still fit.
+      const Words<2> pairs =
+          widen_fp8<Math::kBFloat16>(scales[2 * group] | scales[2 * group + 1] << 8);
+      const uint32_t both = fma_bf16x2(pairs[0], bfloat16_powers(118), kSignBits);
+      first = mov_half_twice(both, 0);
+      second = mov_half_twice(both, 1);
+    }
+  }
+  if (kFamily == Family::kInt4 && __builtin_expect(gemm.b_zero.present(), false)) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      part.factors[r][0] = part.factors[r][1] =
+          buffer[2 * kScaleBufferBytes + rows[r].zeros(step - in_buffer) + in_buffer];
     }
   }
 }
 
-// Widens one part's K block, exactly. FP4 takes its scales along, and comes out as a quarter.
+// What widened weights fall short of their values by.
 template <Family kFamily, Format kInput>
-__device__ void widen_part(uint32_t stage, const PackedRow (&rows)[2], const uint2 (&scales)[2],
-                           Fragment (&fragments)[8]) {
+inline constexpr float kSumUnit = kFamily == Family::kMxFp4     ? kMxfp4Divisor
+                                  : kFamily == Family::kNvFp4   ? 256
+                                  : kInput == Format::kBFloat16 ? kNibbleDivisor<Math::kBFloat16>
+                                                                : 1;
+
+// Widens half of a part, exactly. FP4 takes its scales along.
+template <Family kFamily, Format kInput>
+__device__ void widen_half(const PackedPart& part, int half, Fragment (&fragments)[4]) {
   constexpr Math kMath = kInput == Format::kFloat16 ? Math::kFloat16 : Math::kBFloat16;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const auto codes = bit_cast<Chunk>(ld_shared_v4(stage + rows[r].in_stage()));
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
+    for (int word = 0; word < 2; ++word) {
+      const uint32_t codes = part.codes[r][2 * half + word];
+      const uint32_t factor = part.factors[r][kFamily == Family::kMxFp4 ? 0 : half];
       Words<4> pairs;
       if constexpr (kFamily == Family::kInt4) {
-        pairs = widen_int4<kMath>(codes[word], scales[r].y);
+        pairs = widen_int4<kMath>(codes, factor);
       } else {
-        pairs = times<kMath>(times<kMath>(tiny_fp4<kMath>(codes[word]), bfloat16_powers(124)),
-                             word < 2 ? scales[r].x : scales[r].y);
+        pairs = times<kMath>(tiny_fp4<kMath>(codes), factor);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) fragments[2 * word + i / 2].words[2 * (i % 2) + r] = pairs[i];
+    }
+  }
+  if constexpr (kFamily == Family::kMxFp4) {
+    const uint32_t largest = max(part.factors[0][1], part.factors[1][1]);
+    if (__builtin_expect(__any_sync(kAllLanes, largest > kLargestQuickE8M0), false)) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const uint32_t code = part.factors[i % 2][1];
+        const int exponent = static_cast<int>(max(code, kLargestQuickE8M0) - kLargestQuickE8M0);
+        uint32_t& pair = fragments[i / 4].words[i % 4];
+        pair = fma_bf16x2(pair, code == 0xFFU ? ~0U : bfloat16_powers(exponent), kSignBits);
+      }
     }
   }
 #pragma unroll
   for (Fragment& fragment : fragments) fence_registers(fragment.words);
 }
 
-// The weights pass through registers. FP4 adds to the sums directly. INT4 sums each K block from
-// zero and scales it in fp32, so no scale is ever rounded.
+template <Format kInput, int kCount>
+__device__ void start_half(float (&sums)[kCount], const Fragment (&fragments)[4],
+                           OperandLayout tokens, bool from_zero) {
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    wgmma<kInput>(sums, fragments[i], tokens.descriptor(i), !from_zero || i > 0);
+  wgmma_commit_group();
+}
+
+// The weights pass through registers, half a part at a time: one half is widened while the other is
+// multiplied. FP4 adds to the sums directly. INT4 sums each K block from zero and scales it in
+// fp32, so no scale is ever rounded.
 template <Family kFamily, Format kInput, int kWidth>
 __device__ void multiply_packed(const Arguments& args, PackedRow (&rows)[2][2], Progress& at,
                                 float (&sums)[2][kWidth / 2]) {
   constexpr bool kPromotes = kFamily == Family::kInt4;
-  // With registers for both parts, the second is widened while the first is multiplied.
-  constexpr bool kWidensAhead = !kPromotes || kWidth <= 64;
-  const uint32_t first_stage = shared_address(stage_at(args, 0));
   const OperandLayout first_tokens =
-      token_layout(kFamily).placed_at(first_stage + weight_bytes(kFamily));
+      token_layout(kFamily).placed_at(shared_address(stage_at(args, 0)) + weight_bytes(kFamily));
   const int steps = k_blocks(args.product.k());
-  int in_buffer = 0;
+  PackedPart packed = {};
+  Fragment halves[2][4];
+  mbarrier_wait(&control().buffer_full[at.buffer.stage], at.buffer.phase);
+  read_part<kFamily>(args, rows[0], at, 0, packed);
+  widen_half<kFamily, kInput>(packed, 0, halves[0]);
+
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, at.stage.advance(args.stages)) {
-    if (in_buffer == 0 && args.buffer_steps != 0) {
-      mbarrier_wait(&control().buffer_full[at.buffer.stage], at.buffer.phase);
-    }
-    const uint32_t offset = at.stage.stage * args.stage_bytes;
-    mbarrier_wait(&control().full[at.stage.stage], at.stage.phase);
-    uint2 scales[2][2];
-    Fragment fragments[2][8];
-    const auto widen = [&](int part) {
-      pin(rows[part][0].bits);
-      pin(rows[part][1].bits);
-      read_scales<kFamily>(args, rows[part], at.buffer.stage, step, in_buffer, scales[part]);
-      widen_part<kFamily, kInput>(first_stage + offset, rows[part], scales[part], fragments[part]);
-    };
+  for (int step = 0; step < steps; ++step) {
+    const int stage = at.stage.stage;
+    const OperandLayout tokens = first_tokens.advanced(stage * (args.stage_bytes / 16));
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
-      if (part == 0 || !kWidensAhead) widen(part);
       float product[kWidth / 2];
       auto& target = kPromotes ? product : sums[part];
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const OperandLayout tokens = first_tokens.advanced((offset + i / 4 * kBoxBytes) / 16);
-        wgmma<kInput>(target, fragments[part][i], tokens.descriptor(i % 4), !kPromotes || i > 0);
-      }
-      wgmma_commit_group();
-      if (part == 0 && kWidensAhead) widen(1);
-      if (part == 1 && args.buffer_steps != 0 &&
-          (++in_buffer == args.buffer_steps || step == steps - 1)) {
-        release(&control().buffer_empty[at.buffer.stage]);
-        at.buffer.advance(2);
-        in_buffer = 0;
-      }
-      if (!kPromotes && part == 0) continue;
-      wgmma_wait_group<0>(target);
-      if (part == 1) release(&control().empty[at.stage.stage]);
-      if constexpr (kPromotes) {
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; ++i) {
-          sums[part][i] =
-              __builtin_fmaf(product[i], __uint_as_float(scales[part][i / 2 % 2].x), sums[part][i]);
+      start_half<kInput>(target, halves[0], tokens, kPromotes);
+      if (!kPromotes && part == 1) wgmma_wait_group<1>();
+      widen_half<kFamily, kInput>(packed, 1, halves[1]);
+      const float scales[] = {packed.scales[0], packed.scales[1]};
+
+      // The next part is read first, as a later read would wait behind these wgmmas.
+      if (part == 1) {
+        const bool goes_on = step + 1 < steps;
+        at.stage.advance(args.stages);
+        if (!goes_on || (step + 1) % buffer_steps(kFamily) == 0) {
+          release(&control().buffer_empty[at.buffer.stage]);
+          at.buffer.advance(2);
+          if (goes_on) mbarrier_wait(&control().buffer_full[at.buffer.stage], at.buffer.phase);
+        }
+        if (goes_on) {
+          mbarrier_wait(&control().full[at.stage.stage], at.stage.phase);
+          read_part<kFamily>(args, rows[0], at, step + 1, packed);
         }
       } else {
-        fence_registers(sums[0]);
+        read_part<kFamily>(args, rows[1], at, step, packed);
+      }
+      start_half<kInput>(target, halves[1], tokens.advanced(kBoxBytes / 16), false);
+      wgmma_wait_group<1>();
+      widen_half<kFamily, kInput>(packed, 0, halves[0]);
+
+      // With wgmmas in flight from one turn of the loop to the next, ptxas would serialize them
+      // all.
+      if (kPromotes || part == 1) wgmma_wait_group<0>(target);
+      if (part == 1) release(&control().empty[stage]);
+      if constexpr (kPromotes) {
+#pragma unroll
+        for (int i = 0; i < kWidth / 2; ++i)
+          sums[part][i] = __builtin_fmaf(product[i], scales[i / 2 % 2], sums[part][i]);
       }
     }
+    if constexpr (!kPromotes) fence_registers(sums[0]);
   }
 }
 
@@ -279,6 +313,19 @@ __device__ __forceinline__ void multiply(const Arguments& args, int tokens, int 
   }
 }
 
+// Blocks that start early land on any SM. Taking its number for a place gives neighbouring tiles to
+// neighbouring SMs, whose requests merge before L2, and spreads the last round over all SMs.
+__device__ inline int claim_place(const Arguments& args) {
+  if (args.claims == nullptr) return static_cast<int>(blockIdx.x);
+  const auto blocks = static_cast<int>(gridDim.x);
+  const int processors = min(args.processors, blocks);
+  int place = static_cast<int>(ptx::get_sreg_smid() % processors);
+  while (atomicExch(&args.claims[place], 1) != 0) {
+    place = place + processors < blocks ? place + processors : (place + 1) % processors;
+  }
+  return place;
+}
+
 template <Family kFamily>
 __device__ void set_up(const Arguments& args) {
   constexpr int kCopyingWarps = kTokenWarps + (kFamily == Family::kFp8 ? 1 : 0);
@@ -296,40 +343,40 @@ __device__ void set_up(const Arguments& args) {
     stage_scales(args, thread / 16).weights[thread % 16] = kNoScale;
   }
   ptx::fence_proxy_async(ptx::space_shared);
-  __syncthreads();
-}
-
-template <Family kFamily, Format kInput>
-__global__ void __launch_bounds__(kThreads, 1)
-    product_kernel(const __grid_constant__ Arguments args) {
-  set_up<kFamily>(args);
   // The first product lets the second start only once the sorting and all before it have ended. So
   // the second may read the tiles and its weights early, and only its tokens wait.
   if (args.is_first) wait_for_prior_kernel();
+  if (thread == 0) control().place = claim_place(args);
+  if (thread == kWarpSize) prefetch_l1(args.entry_count);
+  __syncthreads();
+}
+
+template <Family kFamily, Format kInput, int kMostM>
+__global__ void __launch_bounds__(kThreads, kMostM == kShortTileM ? 2 : 1)
+    product_kernel(const __grid_constant__ Arguments args) {
+  set_up<kFamily>(args);
   const int warp = warp_index() - kGroupWarps;
   if (warp < 0) {
-    setmaxnreg_dec<40>();
+    setmaxnreg_dec<kMostM == kShortTileM ? 32 : 40>();
     if (warp == -4) {
       if (elect_sync()) load_weights<kFamily>(args);
     } else if (warp == -1 && kFamily != Family::kFp8) {
-      load_scale_buffers(args);
+      if constexpr (kFamily != Family::kFp8) load_scale_buffers<kFamily>(args);
     } else {
       wait_for_prior_kernel();
       release_next_kernel();
       if (warp == -1) {
         load_stage_scales(args);
       } else {
-        load_tokens<kFamily>(args, warp + 3);
+        load_tokens<kFamily, kMostM>(args, warp + 3);
       }
     }
     cp_async_wait_all();
   } else {
-    setmaxnreg_inc<232>();
-    constexpr float kUnit = kFamily == Family::kFp4       ? kMxfp4Divisor
-                            : kInput == Format::kBFloat16 ? kNibbleDivisor<Math::kBFloat16>
-                                                          : 1;
+    setmaxnreg_inc<kMostM == kShortTileM ? 104 : 232>();
+    constexpr float kUnit = kSumUnit<kFamily, kInput>;
     Progress at;
-    for (bool more = blockIdx.x < *args.entry_count * args.n_tiles; more;) {
+    for (bool more = control().place < *args.entry_count * args.n_tiles; more;) {
       mbarrier_wait(&control().full[at.stage.stage], at.stage.phase);
       Tile tile = control().tiles[at.stage.stage];
       __syncwarp();
@@ -338,7 +385,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         rows[i / 2][i % 2] = PackedRow::of(args, tile, own_row(args, warp, i / 2, i % 2));
-      float sums[2][most_tile_m(kFamily) / 2];
+      float sums[2][kMostM / 2];
       multiply<kFamily, kInput>(args, uniform(tile.rows), warp, rows, at, sums);
 
       tile = control().kept[warp];

@@ -7,8 +7,10 @@ namespace torch_ck::gpu::hopper::mixture {
 
 inline constexpr int kTokenWarps = 2;
 
+// Also brings the next K block of a token into L2, since memory is slow at scattered lines.
 __device__ inline void cp_async_16(uint32_t target, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source)
+               : "memory");
 }
 
 // Copies `bytes` of 16, and fills the rest with zeros.
@@ -44,7 +46,7 @@ __device__ void load_weights(const Arguments& args) {
   };
   Position at;
   Tile tile;
-  for (Tiles tiles(args); tiles.next(tile);) {
+  for (Tiles tiles(args, control().place); tiles.next(tile);) {
     // Weights that only one tile reads must not push the tokens out of L2.
     const uint64_t policy = tile.is_only ? kEvictFirst : kEvictNormal;
 #pragma unroll 1
@@ -66,15 +68,15 @@ __device__ void load_weights(const Arguments& args) {
 
 // TMA cannot gather, so eight lanes copy 128 bytes of a token, under TMA's swizzle. Rows past the
 // tile's last keep what they held; their sums are never stored.
-template <Family kFamily>
+template <Family kFamily, int kMostM>
 __device__ void load_tokens(const Arguments& args, int warp) {
-  constexpr int kRounds = most_tile_m(kFamily) / 8;
+  constexpr int kRounds = kMostM / 8;
   const int own = warp * 4 + lane_index() / 8;
   const int chunk = lane_index() % 8;
   const int place = weight_bytes(kFamily) + own * kBlockBytes + (chunk ^ own) * kChunkBytes;
   Position at;
   Tile tile;
-  for (Tiles tiles(args); tiles.next(tile);) {
+  for (Tiles tiles(args, control().place); tiles.next(tile);) {
     uint32_t rounds = (tile.rows - own + 7) / 8;
     uint32_t offsets[kRounds];  // scratch memory stays below 4 GB
 #pragma unroll
@@ -116,7 +118,7 @@ __device__ inline void load_stage_scales(const Arguments& args) {
   const int slot = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
   Position at;
   Tile tile;
-  for (Tiles tiles(args); tiles.next(tile);) {
+  for (Tiles tiles(args, control().place); tiles.next(tile);) {
     int rows[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -174,14 +176,14 @@ __device__ inline void load_windows(const Arguments& args, const Tile& tile,
 }
 
 // For 4-bit weights: scales and zero points as they are stored, for several stages at a time.
-__device__ inline void load_scale_buffers(const Arguments& args) {
-  if (args.buffer_steps == 0) return;
+template <Family kFamily>
+__device__ void load_scale_buffers(const Arguments& args) {
   const GroupedProblem& weights = args.product.weights;
   Position at;
   Tile tile;
-  for (Tiles tiles(args); tiles.next(tile);) {
+  for (Tiles tiles(args, control().place); tiles.next(tile);) {
 #pragma unroll 1
-    for (int k = 0; k < args.product.k(); k += args.buffer_steps * kBlockK, at.advance(2)) {
+    for (int k = 0; k < args.product.k(); k += buffer_steps(kFamily) * kBlockK, at.advance(2)) {
       mbarrier_wait(&control().buffer_empty[at.stage], at.phase ^ 1);
       load_windows(args, tile, weights.first.b_scale, weights.strides.b_scale, k,
                    scale_buffer(args, at.stage));

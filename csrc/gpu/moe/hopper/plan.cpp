@@ -27,8 +27,10 @@ std::optional<Family> family_of(const MoeProduct& product) {
   // The loading warps index an expert's scales in 32 bits.
   if (greater(scale.row_stride, gemm.b_zero.row_stride) * gemm.n >= INT32_MAX / 8)
     return std::nullopt;
-  const auto has = [&](Format format, int k_shift) {
-    return scale.format == format && scale.k_shift == k_shift && scale.k_stride == 1;
+  const auto in_groups = [&](const BlockValues& values, Family family) {
+    const int shift = group_shift(family);
+    return values.present() &&
+           (gemm.k <= 1 << shift || (values.k_shift == shift && values.k_stride == 1));
   };
   if (gemm.b.format == Format::kE4M3 && input.format == Format::kE4M3) {
     const bool in_k_blocks = input.k_shift == 7 || (input.k_shift > 7 && gemm.k <= 128);
@@ -38,13 +40,13 @@ std::optional<Family> family_of(const MoeProduct& product) {
       return Family::kFp8;
   }
   if (gemm.b.format == Format::kInt4 && !input.is_quantized()) {
-    const bool by_group =
-        has(Format::kFloat32, 7) || has(Format::kBFloat16, 7) || has(Format::kFloat16, 7);
-    const bool zeros_fit = !gemm.b_zero.present() || (by_group && gemm.b_zero.k_stride == 1);
-    if ((constant || by_group) && zeros_fit) return Family::kInt4;
+    const bool zeros_fit = !gemm.b_zero.present() || in_groups(gemm.b_zero, Family::kInt4);
+    if (bits_of(scale.format) == 16 && in_groups(scale, Family::kInt4) && zeros_fit)
+      return Family::kInt4;
   }
   if (gemm.b.format == Format::kFp4 && input.format == Format::kBFloat16) {
-    if (constant || has(Format::kE8M0, 5) || has(Format::kE4M3, 4)) return Family::kFp4;
+    if (scale.format == Format::kE8M0 && in_groups(scale, Family::kMxFp4)) return Family::kMxFp4;
+    if (scale.format == Format::kE4M3 && in_groups(scale, Family::kNvFp4)) return Family::kNvFp4;
   }
   return std::nullopt;
 }
@@ -64,12 +66,16 @@ std::optional<FusedPlan> plan_fused(const MoeProblem& problem) {
       (activation.interleaved && family == Family::kFp8)) {
     return std::nullopt;
   }
-  // Four times an even share leaves room for uneven routing.
   const Routing& routing = problem.routing;
   const int64_t share = int64_t{routing.tokens} * routing.choices / routing.experts;
-  const int64_t rows = lesser<int64_t>(routing.tokens, greater<int64_t>(4 * share, 64));
-  return FusedPlan{*family,
-                   round_up(static_cast<int>(lesser<int64_t>(rows, most_tile_m(*family))), kUnitM)};
+  // Short tiles should hold most experts whole. Zero points leave them less room for stages.
+  const bool has_zeros =
+      problem.first.weights.first.b_zero.present() || problem.second.weights.first.b_zero.present();
+  const int short_m = has_zeros || share <= 4 ? kUnitM : kShortTileM;
+  const bool is_short = family != Family::kFp8 && 3 * share <= 2 * short_m;
+  const int rows = lesser(greater(routing.tokens, is_short ? 1 : kShortTileM + 1),
+                          is_short ? short_m : most_tile_m(*family));
+  return FusedPlan{*family, round_up(rows, kUnitM), family != Family::kFp8 || share > 64};
 }
 
 }  // namespace torch_ck::gpu::moe

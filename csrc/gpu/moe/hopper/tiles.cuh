@@ -46,9 +46,10 @@ struct Arguments {
   int tile_m;
   int stages;
   int stage_bytes;
-  int buffer_steps;  // K blocks that a scale buffer covers; 0 without scales along K
   int buffers_at;
   int staging_at;
+  int processors;
+  int* claims;  // zeros, one for each block; null if a block's place is its number
   const int* entry_count;
   const ExpertRows* entries;
   const int32_t* token_of_row;  // null if the input is sorted already
@@ -70,11 +71,12 @@ struct alignas(16) Tile {
 // An expert's rows are dealt out evenly to its tiles, 16 at a time.
 __device__ inline int m_tiles_of(int rows, int tile_m) { return (rows + tile_m - 1) / tile_m; }
 
-// A block takes every gridDim.x-th tile. Each loading warp walks them by itself, one entry ahead.
+// A block takes every gridDim.x-th tile from its place on. Each loading warp walks them by itself,
+// one entry ahead.
 class Tiles {
  public:
-  __device__ explicit Tiles(const Arguments& args)
-      : args_(args), end_(*args.entry_count * args.n_tiles) {
+  __device__ Tiles(const Arguments& args, int place)
+      : args_(args), end_(*args.entry_count * args.n_tiles), index_(place) {
     read_ahead();
   }
 
@@ -106,7 +108,7 @@ class Tiles {
 
   const Arguments& args_;
   int end_;
-  int index_ = static_cast<int>(blockIdx.x);
+  int index_;
   ExpertRows entry_ = {};
 };
 
@@ -140,6 +142,7 @@ struct alignas(1024) Control {
   uint64_t empty[kMostStages];
   uint64_t buffer_full[2];
   uint64_t buffer_empty[2];
+  int place;
   Tile tiles[kMostStages];  // valid in a tile's first stage
   Tile kept[kMathWarps];    // through the main loop, which has no registers for it
 };
@@ -176,6 +179,11 @@ __host__ __device__ constexpr int weight_bytes(Family family) {
 }
 __host__ __device__ constexpr int token_boxes(Family family) {
   return family == Family::kFp8 ? 1 : 2;
+}
+
+// The K blocks that a scale buffer covers.
+__host__ __device__ constexpr int buffer_steps(Family family) {
+  return family == Family::kInt4 ? 8 : family == Family::kMxFp4 ? 4 : 2;
 }
 
 __device__ inline OperandLayout token_layout(Family family) {

@@ -1,0 +1,93 @@
+// Each documented mixture reaches its kernels, and their plans fit the hardware.
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "gpu/dispatch.h"
+
+namespace torch_ck::gpu::moe {
+namespace {
+
+using enum Format;
+
+// The planners look at addresses, never through them.
+alignas(kChunkBytes) constexpr std::array<uint8_t, kChunkBytes> kMemory{};
+
+struct Scheme {
+  Format weights;
+  Format scales;
+  uint8_t row_shift;
+  uint8_t k_shift;
+  InputFormat input;
+};
+
+constexpr Scheme kFp8Block = {kE4M3, kFloat32, 7, 7, {.format = kE4M3, .k_shift = 7}};
+constexpr Scheme kInt4Groups = {kInt4, kBFloat16, 0, 7};
+constexpr Scheme kMxFp4 = {kFp4, kE8M0, 0, 5};
+constexpr Scheme kNvFp4 = {kFp4, kE4M3, 0, 4};
+
+MoeProblem mixture(const Scheme& scheme, int tokens, int hidden = 2048, int channels = 768) {
+  constexpr int kExperts = 128;
+  const auto product = [&](int n, int k) {
+    const Operand b =
+        preshuffled_operand(kMemory.data(), scheme.weights, n, k * bits_of(scheme.weights) / 128);
+    const BlockValues scale = {
+        kMemory.data(), ceil_div(k, 1 << scheme.k_shift), 1, scheme.scales, scheme.row_shift,
+        scheme.k_shift};
+    return MoeProduct{{.first = {.n = n, .k = k, .b = b, .b_scale = scale},
+                       .experts = kExperts,
+                       .strides = {.b = n / kTileRows * b.tile_stride}},
+                      scheme.input};
+  };
+  return {.routing = {.tokens = tokens, .choices = 8, .experts = kExperts},
+          .first = product(2 * channels, hidden),
+          .second = product(hidden, channels)};
+}
+
+TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
+  for (const char* target :
+       {"gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250", "sm_80", "sm_89", "sm_90"}) {
+    for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kNvFp4}) {
+      const Gpu card = *typical_gpu(target);
+      const MixturePlan chosen = plan(mixture(scheme, 1, 2880, 704), card);
+      ASSERT_TRUE(std::holds_alternative<DecodePlan>(chosen)) << target;
+      for (const DecodeShape& shape :
+           {std::get<DecodePlan>(chosen).first, std::get<DecodePlan>(chosen).second}) {
+        EXPECT_LE(shape.shared_bytes(), is_nvidia(card.info.architecture) ? 97 << 10 : 62 << 10);
+      }
+    }
+  }
+}
+
+TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndGatheredElsewhere) {
+  for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kNvFp4}) {
+    for (const int tokens : {16, 128, 8192}) {
+      EXPECT_TRUE(
+          std::holds_alternative<FusedPlan>(plan(mixture(scheme, tokens), *typical_gpu("sm_90"))));
+      EXPECT_TRUE(
+          std::get<SortedPlan>(plan(mixture(scheme, tokens), *typical_gpu("gfx950"))).gathers);
+    }
+  }
+}
+
+TEST(MoePlan, BatchInvarianceKeepsOneKernelForAnyTokens) {
+  for (const int tokens : {1, 2, 64}) {
+    MoeProblem problem = mixture(kInt4Groups, tokens);
+    problem.first.weights.first.batch_invariant = true;
+    EXPECT_TRUE(std::holds_alternative<FusedPlan>(plan(problem, *typical_gpu("sm_90"))));
+    EXPECT_TRUE(std::holds_alternative<SortedPlan>(plan(problem, *typical_gpu("gfx942"))));
+  }
+}
+
+TEST(MoePlan, ChunksCoverTheTokensWithinTheLimit) {
+  const MoeProblem problem = mixture(kFp8Block, 52'430);
+  int tokens = 0;
+  problem.in_chunks(1'000'000, 999, [&](const MoeProblem& chunk) {
+    EXPECT_LE(chunk.routing.tokens * 999, 1'000'000);
+    tokens += chunk.routing.tokens;
+  });
+  EXPECT_EQ(tokens, 52'430);
+}
+
+}  // namespace
+}  // namespace torch_ck::gpu::moe
