@@ -129,8 +129,8 @@ def test_deepseek_v4_with_its_grouped_projection_in_fp8(device, tmp_path):
     formats[r"attn\.w[a-z_]*[abv]\.weight"] = fp8((128, 128), "scale", torch.uint8)
     reference = quantize_files(tmp_path, tiny_mixture("deepseek_v4"), formats)
     edit_config(tmp_path, quantization_config=BLOCK_FP8, expert_dtype="fp4")
-    assert any("wo_a.scale" in key for key in load_file(tmp_path / "model.safetensors"))
-    require_same_logits(load(tmp_path, device), reference)
+    with pytest.warns(UserWarning, match=r"1 weights, such as .*o_a_proj"):
+        require_same_logits(load(tmp_path, device), reference)
 
 
 def test_a_known_class_under_a_model_type_of_its_own(tmp_path):
@@ -178,6 +178,26 @@ def test_llama_4(device, tmp_path, is_stacked):
     require_same_logits(loaded, model)
     loaded.save_pretrained(tmp_path / "saved")
     assert same_state(load(tmp_path / "saved", device).state_dict(), loaded.state_dict())
+
+
+def test_gate_and_up_apart_for_a_model_whose_rows_alternate(tmp_path):
+    model, stored = tiny_mixture("gpt_oss"), {}
+    model.save_pretrained(tmp_path)
+    experts, key = model.model.layers[0].mlp.experts, "model.layers.0.mlp.experts"
+    for name, stack, rows in [
+        ("gate_proj", "gate_up_proj", slice(0, None, 2)),
+        ("up_proj", "gate_up_proj", slice(1, None, 2)),
+        ("down_proj", "down_proj", slice(None)),
+    ]:
+        stored |= {f"{key}.{stack}": None, f"{key}.{stack}_bias": None}
+        for index, matrix in enumerate(getattr(experts, stack).data):
+            tensors, weight = BLOCKS(*matrix.T[rows].shape)
+            matrix.T[rows] = weight.float()
+            tensors["bias"] = getattr(experts, f"{stack}_bias").data[index, rows]
+            stored |= {f"{key}.{index}.{name}.{part}": x for part, x in tensors.items()}
+    edit_tensors(tmp_path, stored)
+    edit_config(tmp_path, quantization_config=BLOCK_FP8)
+    require_same_logits(load(tmp_path), model)
 
 
 @torch.no_grad()

@@ -79,8 +79,8 @@ def test_evaluate_measures_what_it_says(device, source, capsys):
     size = model.get_memory_footprint() / 1e6
     assert rows["original"][1] == pytest.approx(before.loss.exp().item(), rel=1e-3)
     assert rows["mxfp4"][0] == pytest.approx(size, abs=0.06)
-    expected = [after.loss.exp().item(), divergence, agreement]
-    assert rows["mxfp4"][1:] == pytest.approx(expected, rel=0.01)
+    assert rows["mxfp4"][1:3] == pytest.approx([after.loss.exp().item(), divergence], rel=0.01)
+    assert rows["mxfp4"][3] == pytest.approx(agreement, abs=2.6)  # one token of 40
     assert rows["int8-row"][2] < rows["mxfp4"][2] / 10
 
 

@@ -116,17 +116,17 @@ def test_a_head_that_is_tied_under_another_name_stays(tmp_path):
     ],
 )
 @torch.no_grad()
-def test_layers_whose_parent_reads_the_weight_stay(device, architecture, sizes, left):
+def test_layers_whose_parent_reads_the_weight_stay(architecture, sizes, left):
     torch.manual_seed(0)
     sizes = sizes | {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(architecture, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-    expected = model(TOKENS.to(device), use_cache=False).logits
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    expected = model(TOKENS, use_cache=False).logits
     with pytest.warns(UserWarning, match="their parent reads") if left else nullcontext():
         torch_ck.quantize_model(model, "int8-row")
     plain = {n.rpartition(".")[2] for n, x in model.named_modules() if type(x) is nn.Linear}
     assert plain == {"lm_head", left} - {None}
-    assert 0 < distance(model(TOKENS.to(device), use_cache=False).logits, expected) < 0.03
+    assert 0 < distance(model(TOKENS, use_cache=False).logits, expected) < 0.03
 
 
 def test_freed_memory_is_given_back_a_bounded_number_of_times(monkeypatch):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from tiny_models import check_against, tiny_llama, tiny_mixture
+from tiny_models import check_against, tiny_llama, tiny_mixture, transformers
 
 # isort: split
 from checkpoints import GPTQ, edit_config, edit_tensors, entry, modelopt, quark, write_checkpoint
@@ -49,6 +49,7 @@ def largest_read(monkeypatch):
         ("fp8-static", "input_scale", torch.tensor(0.0), "input_scale is 0; expected a positive"),
         ("fp8-static", "input_scale", torch.tensor(torch.nan), "input_scale is nan"),
         ("modelopt-nvfp4", "weight_scale_2", None, "weight_scale_2 is missing"),
+        ("modelopt-nvfp4", "weight_scale", torch.ones(320, 12).byte(), "has dtype torch.uint8"),
         ("modelopt-nvfp4", "pre_quant_scale", torch.ones(192), "pre_quant_scale is not part of"),
         ("compressed-nvfp4", "weight_global_scale", torch.zeros(1), "weight_global_scale is 0"),
         ("gptq-order", "g_idx", None, "g_idx is missing"),
@@ -207,6 +208,14 @@ def test_sizes_that_no_file_backs_are_refused_before_they_are_allocated(tmp_path
     edit_config(tmp_path, vocab_size=10**11)
     with pytest.raises(ValueError, match=r"embed_tokens\.weight has shape \[256, 192\]"):
         load(tmp_path)
+
+
+def test_computed_tables_have_a_limit(tmp_path):
+    sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "rotary_dim": 8, "vocab_size": 256}
+    transformers.GPTJForCausalLM(transformers.GPTJConfig(**sizes)).save_pretrained(tmp_path)
+    edit_config(tmp_path, n_positions=10**10)
+    with pytest.raises(ValueError, match=r"config\.json.*the limit is 8 GiB"):
+        load(tmp_path, scheme="fp8-row")
 
 
 def test_a_config_as_windows_editors_save_it(tmp_path):

@@ -88,6 +88,9 @@ def test_offloading(device, tmp_path, make):
         assert homes == [{device}, {"cpu"}]
     model.save_pretrained(tmp_path / "saved")
     assert same_state(load(tmp_path / "saved").state_dict(), whole.state_dict())
+    options = {"device_map": places, "offload_folder": tmp_path / "again"}
+    stored = torch_ck.from_pretrained(tmp_path / "saved", progress=False, **options)
+    assert torch.equal(logits_of(stored), logits_of(whole))
 
 
 def test_an_automatic_device_map_counts_quantized_bytes(tmp_path):
@@ -126,6 +129,13 @@ def test_a_model_that_was_quantized_in_part_is_never_saved_as_plain(tmp_path, pa
     assert not list(tmp_path.glob("*/*.safetensors"))
     torch_ck.save_pretrained(model, tmp_path / "saved")
     assert same_state(load(tmp_path / "saved").state_dict(), model.state_dict())
+
+
+def test_a_layer_that_was_swapped_by_hand_is_never_saved_as_plain(tmp_path):
+    model = tiny_llama()
+    model.lm_head = QuantLinear.from_linear(model.lm_head)
+    with pytest.raises(ValueError, match="lm_head is quantized"):
+        model.save_pretrained(tmp_path)
 
 
 def test_the_inner_model_can_be_saved_alone(tmp_path):

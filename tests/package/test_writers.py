@@ -244,7 +244,7 @@ def test_quark(device, tmp_path, model, scheme, inputs):
     ],
 )
 def test_modelopt(device, tmp_path, model, recipe):
-    """Its simulation needs a GPU, so the judge is the model from before quantizing."""
+    """The judge is the model from before quantizing."""
     library = pytest.importorskip("modelopt.torch.quantization")
     from modelopt.torch.export import export_hf_checkpoint
 
@@ -266,12 +266,14 @@ def test_modelopt(device, tmp_path, model, recipe):
         ("auto_awq", {"sym": False}),
     ],
 )
-def test_auto_round(device, tmp_path, model, format, options):
+def test_auto_round(device, tmp_path, format, options):
+    """Only a dense model, since the tool changes Transformers' classes of experts for good."""
     library = pytest.importorskip("auto_round")
+    model = tiny_llama(hidden_size=256, intermediate_size=384, num_hidden_layers=1)
     save_with_tokenizer(model, tmp_path / "plain")
     tool = library.AutoRound(
         str(tmp_path / "plain"), iters=0, disable_opt_rtn=True, group_size=32, **options
     )
     tool.quantize_and_save(str(tmp_path / "out"), format=format)
     (config,) = (tmp_path / "out").rglob("config.json")
-    require_weights_near(load(config.parent, device), looped(model), 0.11)
+    require_weights_near(load(config.parent, device), model, 0.11)

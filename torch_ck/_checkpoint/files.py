@@ -67,7 +67,8 @@ def _weight_files(folder: Path, variant: str | None) -> tuple[list[str], dict[st
     if (autogptq := folder / "quantize_config.json").exists():
         if stem := read_json(autogptq).get("model_file_base_name"):
             stems.append(_inside(stem, autogptq, "model_file_base_name"))
-        stems += [path.stem for path in sorted(folder.glob("gptq_model-*g.safetensors"))[:1]]
+        default = "gptq_model-*bit*"  # before the download, the pattern stands for the file
+        stems.append(min((x.stem for x in folder.glob(f"{default}.safetensors")), default=default))
     for stem in stems:
         if (folder / f"{stem}{tag}.safetensors").exists():
             break

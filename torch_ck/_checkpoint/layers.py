@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ck._checkpoint.settings import Recipe
-from torch_ck._checkpoint.stored import Stored
+from torch_ck._checkpoint.stored import UNKNOWN, Stored
 from torch_ck._nn import regroup
 from torch_ck._nn.linear import QuantLinear
 from torch_ck._nn.weight import QuantWeight, canonical_block, dequantized
@@ -188,6 +188,12 @@ def read_bias(stored: Stored, index: int | None) -> Tensor | None:
     return bias if bias is not None and bias.any() else None
 
 
+def require_no_bias(stored: Stored) -> None:
+    """Only a quantized layer can take a bias that the model's own lacks."""
+    if read_bias(stored, None) is not None:
+        raise stored.error("bias", UNKNOWN)
+
+
 def read_layer(
     stored: Stored, index: int | None, device: torch.device, dtype: torch.dtype
 ) -> QuantLinear:
@@ -220,6 +226,15 @@ def read_matrix(stored: Stored, index: int | None, dtype: torch.dtype) -> Tensor
             values -= dequantized(replace(rows, zero=None, elements=zero.char()), torch.float32)
         out[start : start + step] = values
     return out
+
+
+def outline(stored: Stored) -> Tensor:
+    """What `read_values` gives, without the values."""
+    header = stored.header
+    if not stored.is_quantized:
+        return torch.empty(header.shape, dtype=header.dtype, device="meta")
+    require_no_bias(stored)
+    return torch.empty(*header.shape[:-2], stored.n, stored.k, device="meta")
 
 
 def read_values(stored: Stored, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 JSON_BYTES = 256 << 20
-COMPUTED_BYTES = 8 << 30  # of the tables that a model computes from its config
+_TABLE_BYTES = 8 << 30
 _NESTING = 32
 # Counts from which a model builds modules in a loop, before anything can be checked.
 _COUNTS = (
@@ -34,6 +34,17 @@ def check_config(value: Any, file: Path, field: str = "", depth: int = 0) -> Non
         limit = next((limit for pattern, limit in _COUNTS if pattern.search(field)), None)
         if limit and abs(value) > limit:
             raise ValueError(f"{file}: {field} is {value}; the limit is {limit}")
+
+
+def check_tables(sizes: dict[str, int], file: Path) -> None:
+    """`sizes` has the bytes of each buffer that a model computes from its config."""
+    if sum(sizes.values()) > _TABLE_BYTES:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"{file}: its sizes, such as max_position_embeddings, ask for "
+            f"{sum(sizes.values()) >> 30} GiB of tables such as {largest}; "
+            f"the limit is {_TABLE_BYTES >> 30} GiB"
+        )
 
 
 class Patterns:

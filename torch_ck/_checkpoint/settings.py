@@ -59,6 +59,21 @@ _HARMLESS = re.compile(
     r"_?(name|comments?|notes?|description|author|license|source|url|date|created.*|timestamp)|"
     r".*name_or_path|calib.*|.*dataset.*|n_?samples|num_samples|seed|seq_?len|batch_size|device"
 )
+# Tools also record how they searched for the codes, and which kernels to run them on.
+_TUNING = frozenset(
+    """
+    damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse v2 v2_alpha
+    hyb_act gptaq gptaq_alpha lm_head tokenizer pad_token_id model_seqlen model_file_base_name
+    block_name_to_quantize to_quant_block_names quant_block_list modules_in_block_to_quantize
+    module_name_preceding_first_block cache_block_outputs max_input_length use_cuda_fp16
+    use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse method
+    parallel_packing pack_impl offload_to_disk offload_to_disk_path
+    amp iters lr minmax_lr enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
+    use_quant_input gradient_accumulate_steps train_bs low_gpu_mem_usage scale_dtype enable_alg_ext
+    static_attention_dtype static_attention_granularity in_blocks model_free disable_opt_rtn
+    attention_input_activations
+    """.split()  # noqa: SIM905
+)
 
 
 def require(name: str, value: Any, *expected: Any) -> None:
@@ -69,7 +84,7 @@ def require(name: str, value: Any, *expected: Any) -> None:
 def require_known(settings: Settings, known: str) -> None:
     """A setting of unknown meaning may change the result, unless it is off or empty."""
     for name, value in settings.items():
-        if value and name not in known.split() and not _HARMLESS.fullmatch(name):
+        if value and not (name in _TUNING or name in known.split() or _HARMLESS.fullmatch(name)):
             raise ValueError(
                 f"the setting {name!r} is {value!r:.200}, and its meaning is unknown. If it "
                 "changes no result, remove it from the file"

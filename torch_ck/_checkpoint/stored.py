@@ -63,9 +63,11 @@ def _layout(recipe: Recipe, storage: str, n: int, k: int) -> dict[str, Part]:
     elif recipe.has_zeros:
         zero = Part((rows, groups), (torch.int8, torch.int32), is_required=recipe.bits == 4)
     is_static = recipe.inputs.is_static
+    # Under an outer scale, bytes would be e4m3 that lost its dtype rather than E8M0.
+    scale_dtypes = (*FLOAT_DTYPES, *FP8_DTYPES) if recipe.outer else SCALE_DTYPES
     parts = {
         "elements": elements[storage],
-        "scale": Part((groups, rows) if is_transposed else (rows, groups), SCALE_DTYPES),
+        "scale": Part((groups, rows) if is_transposed else (rows, groups), scale_dtypes),
         "zero": zero,
         "order": Part((k,), (torch.int32, torch.int64), recipe.has_order),
         "shape": Part((2,), is_required=False),

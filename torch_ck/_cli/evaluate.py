@@ -87,54 +87,64 @@ def _original(folder: Path, device: torch.device) -> Any:
     return model.to(device)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    require_transformers()
-    from tqdm.auto import tqdm
-
+def _sources(arguments: argparse.Namespace) -> tuple[Path, Path | None, list[Any]]:
+    """The model's folder, the original's if there is one, and the schemes to load it with."""
     from torch_ck._checkpoint.files import Checkpoint, locate
 
+    folder = locate(arguments.model)
+    if Checkpoint(folder).settings is None:
+        if arguments.original:
+            raise ValueError(f"{arguments.model} is not quantized; expected no --original")
+        schemes = arguments.scheme or ["fp8-block"]
+        return folder, folder, list(SCHEMES) if "all" in schemes else schemes
+    if arguments.scheme:
+        raise ValueError(f"{arguments.model} is quantized already; expected no --scheme")
+    original = locate(arguments.original) if arguments.original else None
+    if original and Checkpoint(original).settings:
+        raise ValueError(f"{arguments.original} is quantized; expected the original")
+    return folder, original, [None]
+
+
+def _context_of(model: Any, wanted: int) -> int:
+    if model.config.is_encoder_decoder or not model.can_generate():
+        raise ValueError(f"the model is a {type(model).__name__}; expected a causal language model")
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    return min(wanted, positions) if positions > 0 else wanted
+
+
+def _scores(model: Any, original: Any, windows: list[list[int]]) -> tuple[Score, Score]:
+    """The model's and the original's. Without an original, the model stands for both."""
+    from tqdm.auto import tqdm
+
+    score, baseline = Score(), Score()
+    for window in tqdm(windows, desc="Evaluating", leave=False):
+        logits = predictions(model, window)
+        expected = logits if original is None else predictions(original, window)
+        score.add(window, logits, expected)
+        baseline.add(window, expected, expected)
+    return score, baseline
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require_transformers()
     text = _read_text(arguments.text, arguments.tokens)
     device = torch.device(arguments.device or default_device())
-    folder = locate(arguments.model)
-    is_quantized = Checkpoint(folder).settings is not None
-    if arguments.scheme if is_quantized else arguments.original:
-        state = "is quantized already" if is_quantized else "is not quantized"
-        raise ValueError(
-            f"{arguments.model} {state}; expected no --{'scheme' if is_quantized else 'original'}"
-        )
-    source = locate(arguments.original) if arguments.original else None if is_quantized else folder
-    if arguments.original and source and Checkpoint(source).settings:
-        raise ValueError(f"{arguments.original} is quantized; expected the original")
-    named = arguments.scheme or ["fp8-block"]
-    schemes: list[Any] = [None] if is_quantized else list(SCHEMES) if "all" in named else named
-
-    windows, original = None, _original(source, device) if source else None
+    folder, source, schemes = _sources(arguments)
+    original, windows = None, None
     for scheme in schemes:
         choice = {"skip": arguments.skip, "activations": arguments.activations}
         model = from_pretrained(folder, device, scheme=scheme, **choice)
-        if model.config.is_encoder_decoder or not model.can_generate():
-            raise ValueError(
-                f"{arguments.model} is a {type(model).__name__}; expected a causal language model"
-            )
-        is_first = windows is None
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-        arguments.context = (
-            min(arguments.context, positions) if positions > 0 else arguments.context
-        )
+        if is_first := windows is None:
+            arguments.context = _context_of(model, arguments.context)
+            original = source and _original(source, device)
         windows = windows or _windows(arguments, text, source or folder)
-        score, baseline = Score(), Score()
-        for window in tqdm(windows, desc=f"Evaluating {scheme or ''}".strip(), leave=False):
-            logits = predictions(model, window)
-            expected = logits if original is None else predictions(original, window)
-            score.add(window, logits, expected)
-            if is_first and original is not None:
-                baseline.add(window, expected, expected)
+        score, baseline = _scores(model, original, windows)
         if is_first:
             print(f"{score.tokens} tokens of {arguments.text}, in windows of {arguments.context}")
             print(_ROW.format("Scheme", "Size", "Perplexity", "KL divergence", "Top-1 agreement"))
-        if baseline.tokens:
+        if is_first and source:
             _print_row("original", original, baseline, is_compared=False)
-        _print_row(scheme or "as stored", model, score, is_compared=original is not None)
+        _print_row(scheme or "as stored", model, score, is_compared=bool(source))
         del model  # before the next one loads
-    if original is None:
+    if not source:
         print("Name the unquantized model with --original for the divergence and the agreement.")

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from torch_ck._checkpoint import layers
-from torch_ck._checkpoint.stored import UNKNOWN
 from torch_ck._models.routes import Rows
 from torch_ck._nn.layer_parts import merge_linears, output_shard, select_outputs
 from torch_ck._nn.linear import QuantLinear, linear_like
@@ -19,20 +18,11 @@ def plain(rows: Rows, dtype: torch.dtype) -> Tensor:
 
 
 def plain_stack(stack: Sequence[Rows], dtype: torch.dtype, transpose: bool) -> Tensor:
-    out = None
-    for index, rows in enumerate(stack):
-        matrix = plain(rows, dtype).T if transpose else plain(rows, dtype)
-        out = matrix.new_empty((len(stack), *matrix.shape)) if out is None else out
-        out[index] = matrix
-    assert out is not None
+    shape = plain(stack[0], dtype).shape
+    out = torch.empty(len(stack), *(shape[::-1] if transpose else shape), dtype=dtype, device="cpu")
+    for matrix, rows in zip(out.mT if transpose else out, stack, strict=True):
+        matrix.copy_(plain(rows, dtype))
     return out
-
-
-def require_no_bias(stack: Sequence[Rows]) -> None:
-    """Only a quantized layer can take a bias that the model's own lacks."""
-    for stored, index in (matrix for rows in stack for matrix in rows.matrices):
-        if layers.read_bias(stored, index) is not None:
-            raise stored.error("bias", UNKNOWN)
 
 
 def quantized(

@@ -68,7 +68,7 @@ def load(
     options: dict[str, Any],
 ) -> Any:
     checkpoint = request.checkpoint
-    limits.check_config(options, checkpoint.config_file)
+    limits.check_config(options, checkpoint.config_file)  # they override its fields
     # The config would take these for fields of its own.
     kept = {
         x: options.pop(x) for x in ("attn_implementation", "experts_implementation") if x in options

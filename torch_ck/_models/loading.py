@@ -57,10 +57,10 @@ def from_pretrained(
     from torch_ck._models.quantizer import Request
 
     config = TorchCkConfig(scheme, skip, activations=activations)
-    if options.pop("trust_remote_code", None) or options.get("quantization_config"):
+    options.pop("trust_remote_code", None)  # it allows what is never done
+    if options.pop("quantization_config", None):
         raise ValueError(
-            "trust_remote_code and quantization_config belong to Transformers' from_pretrained, "
-            "which takes a torch_ck.TorchCkConfig"
+            "quantization_config is for Transformers' from_pretrained; expected scheme"
         )
     has_map = options.get("device_map") is not None
     if has_map and (device is not None or tensor_parallel):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torch_ck._models import lora
 from torch_ck._models.callers import savers
-from torch_ck._nn.layer import QuantLayer
+from torch_ck._nn.layer import STATE_GUARDS, QuantLayer
 from torch_ck._nn.linear import QuantLinear
 
 QUANT_METHOD = "torch_ck"
@@ -36,8 +36,8 @@ def untie(model: nn.Module, names: Collection[str]) -> None:
             part.all_tied_weights_keys, part._tied_weights_keys = kept, dict(kept)
 
 
-def _guard_state(layer: QuantLayer, state: dict[str, Tensor], prefix: str, _: Any) -> None:
-    """A state-dict hook. These libraries would write the codes as weights, and read them back so.
+def _guard_state(layer: QuantLayer, state: dict[str, Tensor], prefix: str) -> None:
+    """These libraries would write the codes as weights, and read them back so.
 
     They offer no hook of their own, and a layer cannot know the models that hold it.
     """
@@ -59,10 +59,10 @@ def _guard_state(layer: QuantLayer, state: dict[str, Tensor], prefix: str, _: An
         state[prefix + "weight"] = layer.dequantize().cpu()
 
 
+STATE_GUARDS.append(_guard_state)
+
+
 def introduce(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, QuantLayer) and _guard_state not in layer._state_dict_hooks.values():
-            layer.register_state_dict_post_hook(_guard_state)
     for _, part in pretrained_models(model):
         from torch_ck._models.saver import SavingQuantizer
 

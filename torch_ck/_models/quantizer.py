@@ -18,6 +18,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import register_quantizer
 from transformers.utils import logging
 
+from torch_ck._checkpoint import limits
 from torch_ck._checkpoint.files import Checkpoint
 from torch_ck._models import expert_modules, neighbours, offload
 from torch_ck._models.choice import is_linear
@@ -115,8 +116,14 @@ class TorchCkQuantizer(SavingQuantizer):
 
     def update_device_map(self, device_map: Any) -> Any:
         """A map that is made here needs no Accelerate."""
+        self.weighs_layers = isinstance(device_map, str)
         device = self.request and self.request.device
         return {"": device} if device else device_map
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The last hook before the model is built."""
+        limits.check_config(vars(config), Path(config.name_or_path, "config.json"))
+        return config
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         if model._tp_size or getattr(model.config, "distributed_config", None):
@@ -142,7 +149,7 @@ class TorchCkQuantizer(SavingQuantizer):
         plan.warn()
         self.plan = plan
         neighbours.untie(model, plan.swaps)
-        for module in {plan.modules[name] for name in plan.swaps}:
+        for module in {plan.sources.modules[name] for name in plan.swaps}:
             _hide(module, model.config.dtype)
         self.ignored = {}
         for kind, pattern in (("missing", _MARKER), ("unexpected", _DIVERTED.pattern)):
@@ -158,14 +165,15 @@ class TorchCkQuantizer(SavingQuantizer):
         return [_Divert(names), _Supply(batches), *weight_conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """Transformers also reserves this much of a GPU, which would be too much for a shard."""
         swap = self.plan.swaps.get(param_name.removesuffix(f".{_MARKER}"))
-        return swap.nbytes if swap else param.element_size()
+        return swap.nbytes if swap and self.weighs_layers else param.element_size()
 
     def _build(self, name: str, device: torch.device) -> nn.Module:
         built, sharder = self.plan.swaps[name].build(device), self.sharder
         if isinstance(built, QuantLinear):
             return sharder.linear(name, built) if sharder else built
-        module = self.plan.experts[name]
+        module = self.plan.sources.experts[name]
         if sharder:
             experts: QuantExperts = sharder.experts(module, built)
         else:
@@ -196,15 +204,17 @@ class TorchCkQuantizer(SavingQuantizer):
         plan, config = self.plan, self.quantization_config
         if self.sharder:
             for name in [
-                x for x in plan.modules if x not in plan.swaps and is_linear(plan.modules[x])
+                x
+                for x in plan.sources.modules
+                if x not in plan.swaps and is_linear(plan.sources.modules[x])
             ]:
-                model.set_submodule(name, self.sharder.linear(name, plan.modules.pop(name)))
+                model.set_submodule(name, self.sharder.linear(name, plan.sources.modules.pop(name)))
         built: dict[
             nn.Module, nn.Module
         ] = {}  # a layer that is used in several places stays shared
         sizes = {name: 2 * swap.nbytes for name, swap in plan.swaps.items()}
         for name in layer_by_layer(sizes, "Loading quantized layers", self.request.progress):
-            if (hidden := plan.modules[name]) not in built:
+            if (hidden := plan.sources.modules[name]) not in built:
                 built[hidden] = self._place(name, hidden).eval()
             model.set_submodule(name, built[hidden])
         if plan.choice:

@@ -39,6 +39,10 @@ class Route:
         return [stored for _, stored in self.sources]
 
     @property
+    def is_quantized(self) -> bool:
+        return any(stored.is_quantized for _, stored in self.sources)
+
+    @property
     def transposes(self) -> bool:
         """Whether it does so even to a square."""
         steps = self.converter.operations if self.converter else ()

@@ -25,6 +25,9 @@ WEIGHT_BUFFERS = {
     "input_order": "input_order",
 }
 
+# Each sees every layer's state as it is taken, with the layer and its prefix, and may refuse it.
+STATE_GUARDS: list[Callable[["QuantLayer", dict[str, Any], str], None]] = []
+
 
 def _checked_input_blocks(
     weight: QuantWeight, named: Sequence[int] | None, is_static: bool
@@ -283,6 +286,8 @@ class QuantLayer(nn.Module):
         # The bytes of INT4 and FP4 look alike.
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
         metadata["weight_format"] = self.weight_format
+        for guard in STATE_GUARDS:
+            guard(self, destination, prefix)
 
     def _misreading(self, state: dict[str, Any], prefix: str, format: str | None) -> str | None:
         """Why the layer would take a state of the right shapes for other values, if it would."""

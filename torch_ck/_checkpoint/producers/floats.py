@@ -14,7 +14,11 @@ from torch_ck._checkpoint.settings import (
     require_known,
 )
 
-_FP8 = "fmt activation_scheme weight_block_size scale_fmt is_checkpoint_fp8_serialized"
+# The second line repeats in auto-round's words what the tensors show.
+_FP8 = """
+    fmt activation_scheme weight_block_size scale_fmt is_checkpoint_fp8_serialized
+    bits group_size sym data_type act_bits act_group_size act_sym act_data_type act_dynamic
+"""
 
 
 def _with_fp4_experts(settings: Settings, recipe: Recipe) -> RecipeFinder:

@@ -15,19 +15,15 @@ from torch_ck._checkpoint.settings import (
     require_known,
 )
 
-# These tools record how they searched for the codes, and which kernels to run them on.
-_TUNING = """
-    damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse v2 v2_alpha
-    hyb_act gptaq gptaq_alpha lm_head tokenizer pad_token_id model_seqlen model_file_base_name
-    block_name_to_quantize to_quant_block_names quant_block_list modules_in_block_to_quantize
-    module_name_preceding_first_block cache_block_outputs max_input_length use_cuda_fp16
-    use_exllama disable_exllama exllama_config do_fuse fuse_max_seq_len modules_to_fuse method
-    parallel_packing pack_impl offload_to_disk offload_to_disk_path
-    amp iters lr minmax_lr enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
-    use_quant_input gradient_accumulate_steps train_bs low_gpu_mem_usage scale_dtype enable_alg_ext
-    static_attention_dtype static_attention_granularity in_blocks
-"""
 _CODES = "bits group_size sym desc_act format checkpoint_format pack_dtype data_type"
+
+
+def _require_known(settings: Settings, more: str, keep_inputs: bool) -> None:
+    inputs = "act_bits act_group_size act_sym act_data_type act_dynamic"
+    require_known(settings, f"{_CODES} {inputs} {more}")
+    if get(settings, "act_bits", int, 16) < 16 and not keep_inputs:
+        cause = "expected 16. Pass activations='none' to keep them so"
+        raise ValueError(f"act_bits is {settings['act_bits']}; {cause}")
 
 
 def _bits(settings: Settings, *expected: int) -> int:
@@ -60,12 +56,12 @@ def _overrides(table: Settings, patterns: Patterns, layer: Layer) -> Settings:
     return {}
 
 
-def gptq(settings: Settings, _: bool) -> RecipeFinder:
+def gptq(settings: Settings, keep_inputs: bool) -> RecipeFinder:
     table, patterns = get_all(settings, "dynamic", dict, dict), Patterns("dynamic")
 
     def find(layer: Layer) -> Recipe:
         own = settings | _overrides(table, patterns, layer)
-        require_known(own, f"{_CODES} dynamic {_TUNING}")
+        _require_known(own, "dynamic", keep_inputs)
         version = own.get("checkpoint_format") or own.get("format") or "gptq"
         require("checkpoint_format", version, "gptq", "gptq_v2")
         return _gptq_recipe(own, zero_offset=int(version == "gptq"))
@@ -89,12 +85,12 @@ def _awq_recipe(settings: Settings) -> Recipe:
     )
 
 
-def awq(settings: Settings, _: bool) -> RecipeFinder:
+def awq(settings: Settings, keep_inputs: bool) -> RecipeFinder:
     table, patterns = get_all(settings, "dynamic", dict, dict), Patterns("dynamic")
 
     def find(layer: Layer) -> Recipe:
         own = settings | _overrides(table, patterns, layer)
-        require_known(own, f"{_CODES} dynamic w_bit q_group_size zero_point pack_method {_TUNING}")
+        _require_known(own, "dynamic w_bit q_group_size zero_point pack_method", keep_inputs)
         version = get(own, "version", str, None) or get(own, "format", str, "gemm")
         require("version", version.lower(), "gemm")
         return _awq_recipe(own)
@@ -110,7 +106,6 @@ def auto_round(settings: Settings, keep_inputs: bool) -> RecipeFinder:
     offsets |= {"exllamav2": int("gptq" in packing), "tritonv2": int("gptq" in packing)}
     kind = packing.rpartition(":")[2]
     require("packing_format", kind, *offsets)
-    inputs = "act_bits act_group_size act_sym act_data_type act_dynamic"
     expressions = {key: table[key] for key in table if not set(key).isdisjoint("*+?^$[(|\\")}
 
     def find(layer: Layer) -> Recipe:
@@ -121,10 +116,7 @@ def auto_round(settings: Settings, keep_inputs: bool) -> RecipeFinder:
             if any(patterns.match(f".*(?:{pattern})", name) for name in layer.names)
         ]
         own = settings | {k: v for k, v in (found or [{}])[0].items() if v is not None}
-        require_known(own, f"{_CODES} packing_format extra_config {inputs} {_TUNING}")
-        if get(own, "act_bits", int, 16) < 16 and not keep_inputs:
-            cause = "expected 16. Pass activations='none' to keep them so"
-            raise ValueError(f"act_bits is {own['act_bits']}; {cause}")
+        _require_known(own, "packing_format extra_config", keep_inputs)
         return _awq_recipe(own) if "awq" in kind else _gptq_recipe(own, offsets[kind])
 
     return find
