@@ -34,6 +34,7 @@ constexpr auto kSchemes = std::to_array<Scheme>({
     // One for each main loop of the mixed kernel.
     {"int4", kBFloat16, kInt4, kBFloat16, 0, 7},
     {"int4-32", kBFloat16, kInt4, kBFloat16, 0, 5},
+    {"int4-64", kBFloat16, kInt4, kBFloat16, 0, 6},
     {"int4-zeros", kBFloat16, kInt4, kBFloat16, 0, 7, true},
     {"int4-32-zeros", kBFloat16, kInt4, kBFloat16, 0, 5, true},
     {"mxfp4", kBFloat16, kFp4, kE8M0, 0, 5},

@@ -131,13 +131,23 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
   EXPECT_FALSE(is_taken(kInt8Both, [](P& p) { p.b_scale.k_shift = 7; }));
 }
 
+TEST(MixedPlan, UnderBatchInvarianceTheSplitDoesNotDependOnM) {
+  for (const int m : {1, 100, 4096}) {
+    GemmProblem problem = problem_of(kInt4Groups, m, 4096, 14336);
+    problem.batch_invariant = true;
+    const std::vector<Plan> plans = mixed::candidate_plans(problem, kH100);
+    EXPECT_EQ(plans.size(), kFamilyTiles);
+    for (const Plan& plan : plans) EXPECT_EQ(plan.grid.slices, 3);
+  }
+}
+
 TEST(MixedPlan, RoundsNoProductOfBfloat16WithZeroPoints) {
   const auto scaling = [](const GemmProblem& problem) {
     return kLoops[mixed::candidate_plans(problem, kH100).at(0).loop].scaling;
   };
   for (const uint8_t k_shift : {5, 6, 7}) {
     GemmProblem problem = problem_of({kBFloat16, kInt4, kBFloat16, k_shift}, 64, 1024, 2048);
-    EXPECT_EQ(scaling(problem), Scaling::kFolded);
+    EXPECT_EQ(scaling(problem), k_shift == 5 ? Scaling::kPacked : Scaling::kFolded);
     problem.b_zero = problem.b_scale;
     EXPECT_EQ(scaling(problem), Scaling::kRescaled);
   }

@@ -1,5 +1,6 @@
 """Sizes that only a GPU gets through quickly: whole waves of tiles, and tensors past 2^31."""
 
+import gc
 import itertools
 
 import pytest
@@ -156,6 +157,7 @@ def test_column_major_scales_and_padded_rows(cuda, m):
 
 def extra_memory(function):
     """The most bytes that a call holds beyond its result."""
+    gc.collect()  # or what earlier tests have left could be freed meanwhile, and count
     torch.cuda.reset_peak_memory_stats()
     result = function()
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

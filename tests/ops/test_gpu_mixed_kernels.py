@@ -163,9 +163,10 @@ def test_experts(cuda, scheme):
     )
 
 
+@pytest.mark.parametrize(("n", "k"), [(WIDE, 640), (4096, 8192)])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_batch_invariant_rows_in_every_tile(cuda, scheme):
-    case = SCHEMES[scheme].but(m=256, n=WIDE, k=640, data="gaussian", bias="fp32")
+def test_batch_invariant_rows_in_every_tile(cuda, scheme, n, k):
+    case = SCHEMES[scheme].but(m=256, n=n, k=k, data="gaussian", bias="fp32")
     problem = case.but(batch_invariant=True).build(cuda)
     whole = problem.run()
     for m in (1, 30, 60, 120, 190):

@@ -24,9 +24,7 @@ void run_pass(Pass pass, const GemmProblem& before, const GemmProblem& after, vo
       .target_stride = after.a.row_stride,
       .row_scales = static_cast<float*>(const_cast<void*>(after.a_scale.data))};
   const auto widen = bits_of(before.a.format) == 4 ? widen_kernel<4> : widen_kernel<8>;
-  // Few rows need large blocks to be done soon. Many small ones hide each other's waits.
-  const int most_warps = before.m <= 256 ? 16 : 4;
-  const int warps = std::min(ceil_div(before.k, kWidenRun * kWarpSize), most_warps);
+  const int warps = std::min(ceil_div(before.k, kWidenRuns * kWidenRun * kWarpSize), 16);
   const Launch launch(before.m, warps * kWarpSize, 0, 1, stream);
   check(cudaLaunchKernelEx(launch.config(), pass == Pass::kCopy ? copy_kernel : widen, args),
         "launch a kernel");

@@ -182,9 +182,15 @@ inline TensorMaps maps_for(const GemmProblem& p, const Schedule& schedule, const
   return maps;
 }
 
+// A block that is to be alone on its SM asks for more than half of the shared memory.
+inline int shared_bytes_to_ask(int needed, bool alone) {
+  return alone ? greater(needed, 116 << 10) : needed;
+}
+
 template <typename Arguments>
 void allow_shared_memory(void (*kernel)(Arguments), int bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             shared_bytes_to_ask(bytes, true)),
         "give a kernel its shared memory");
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/hopper/ptx.cuh"
 #include "gpu/hopper/values.cuh"
@@ -17,10 +18,11 @@ struct PassArguments {
   float* row_scales;  // written if there are group scales
 };
 
-// The GEMM may start at once: it prefetches B, and waits for this grid before it reads A.
+// The GEMM starts beside the pass, prefetches B, and waits for this grid before it reads A. If it
+// started while the GEMM before still ran, its blocks would crowd onto the SMs that were free.
 __device__ inline void start_pass() {
-  cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
 }
 
 static __global__ void copy_kernel(const __grid_constant__ PassArguments args) {
@@ -31,8 +33,9 @@ static __global__ void copy_kernel(const __grid_constant__ PassArguments args) {
   for (int64_t i = threadIdx.x; i < bytes; i += blockDim.x) target[i] = source[i];
 }
 
-// A thread widens this many elements at a time, which all have the same scale.
+// A thread loads four runs of eight elements before it widens any. A run has one scale.
 inline constexpr int kWidenRun = 8;
+inline constexpr int kWidenRuns = 4;
 
 // Codes times their group's scale, in bfloat16.
 template <int kBits>
@@ -45,7 +48,7 @@ __global__ void widen_kernel(const __grid_constant__ PassArguments args) {
   const int m = static_cast<int>(blockIdx.x);
   const uint8_t* const source = args.source.data + m * args.source.row_stride;
   const int64_t source_bytes = int64_t{args.k} * kBits / 8;
-  if (threadIdx.x * kBits < source_bytes) prefetch_l1(source + threadIdx.x * kBits);
+  prefetch_l1(source + min(int64_t{threadIdx.x} * kWidenRuns * kBits, source_bytes - 1));
 
   // Extreme scales could take elements or sums out of range although B's scales make up for them.
   // Such a row is moved towards 1, and the GEMM's epilogue moves it back.
@@ -60,35 +63,43 @@ __global__ void widen_kernel(const __grid_constant__ PassArguments args) {
   const float shift = is_huge ? 0x1p-32F : is_tiny ? 0x1p32F : 1;
   if (scale.present() && threadIdx.x == 0) args.row_scales[m] = 1 / shift;
 
-  struct alignas(kBits) Run {
-    uint8_t bytes[kBits];
-  };
-  const bool is_aligned = reinterpret_cast<uintptr_t>(source) % sizeof(Run) == 0;
+  using Run = std::conditional_t<kBits == 8, uint64_t, uint32_t>;
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(source) | source_bytes) % sizeof(Run) == 0;
+  const uint32_t runs = ceil_div(args.k, kWidenRun);
   auto* const target = reinterpret_cast<uint4*>(args.target + m * args.target_stride);
-  for (uint32_t run = threadIdx.x; run < ceil_div(args.k, kWidenRun); run += blockDim.x) {
-    Run codes;
-    if (is_aligned && (run + 1) * kBits <= source_bytes) {
-      codes = reinterpret_cast<const Run*>(source)[run];
-    } else {
+  for (uint32_t first = threadIdx.x; first < runs; first += kWidenRuns * blockDim.x) {
+    const auto run_at = [&](int r) { return min(first + r * blockDim.x, runs - 1); };
+    Run codes[kWidenRuns];
 #pragma unroll
+    for (int r = 0; r < kWidenRuns; ++r) {
+      if (is_aligned) {
+        codes[r] = reinterpret_cast<const Run*>(source)[run_at(r)];
+        continue;
+      }
+      codes[r] = 0;
+#pragma unroll 1
       for (int i = 0; i < kBits; ++i) {
-        codes.bytes[i] = source[min(int64_t{run} * kBits + i, source_bytes - 1)];
+        codes[r] |= Run{source[min(int64_t{run_at(r)} * kBits + i, source_bytes - 1)]} << 8 * i;
       }
     }
-    const float factor = scale.at(m, static_cast<int>(run * kWidenRun), 1) * shift;
-    float wide[kWidenRun];
+    float scales[kWidenRuns];
+    gather(scales, scale, 1.0F, [&](int r) { return index_in(scale, m, run_at(r) * kWidenRun); });
 #pragma unroll
-    for (int i = 0; i < kWidenRun; ++i) {
-      const uint32_t code = kBits == 8 ? codes.bytes[i] : codes.bytes[i / 2] >> i % 2 * 4 & 15;
-      // Equal codes would all round the same way, and on data of one sign those errors add up. A
-      // dither of less than half a bfloat16 step spreads them, and leaves exact products alone.
-      const float dither = 1 + static_cast<float>(2 * i + 1 - kWidenRun) * 0x1p-12F;
-      wide[i] = values[code] * factor * dither;
+    for (int r = 0; r < kWidenRuns; ++r) {
+      float wide[kWidenRun];
+#pragma unroll
+      for (int i = 0; i < kWidenRun; ++i) {
+        // Equal codes would all round the same way, and on data of one sign those errors add up. A
+        // dither of less than half a bfloat16 step spreads them, and leaves exact products alone.
+        const float dither = 1 + static_cast<float>(2 * i + 1 - kWidenRun) * 0x1p-12F;
+        wide[i] = values[codes[r] >> i * kBits & (1 << kBits) - 1] * (scales[r] * shift) * dither;
+      }
+      if (first + r * blockDim.x >= runs) return;
+      target[run_at(r)] = {pack_pair(Format::kBFloat16, wide[0], wide[1]),
+                           pack_pair(Format::kBFloat16, wide[2], wide[3]),
+                           pack_pair(Format::kBFloat16, wide[4], wide[5]),
+                           pack_pair(Format::kBFloat16, wide[6], wide[7])};
     }
-    target[run] = {pack_pair(Format::kBFloat16, wide[0], wide[1]),
-                   pack_pair(Format::kBFloat16, wide[2], wide[3]),
-                   pack_pair(Format::kBFloat16, wide[4], wide[5]),
-                   pack_pair(Format::kBFloat16, wide[6], wide[7])};
   }
 }
 

@@ -7,7 +7,7 @@ namespace torch_ck::gpu::hopper {
 namespace {
 
 // Measured on an H100 SXM.
-constexpr double kPassStartMicroseconds = 2;
+constexpr double kPassStartMicroseconds = 2.5;
 constexpr double kPassBytesPerMicrosecond = 1.8e6;  // of the workspace
 
 // The planners look at addresses, never through them.
@@ -22,14 +22,19 @@ bool may_widen(const GemmProblem& p) {
   // Unless the scales are powers of two, widening rounds. 4-bit codes have too few values for those
   // errors to cancel against weights that zero points make lopsided.
   const bool rounds = p.a_scale.varies_along_k() && p.a_scale.format != Format::kE8M0;
-  return bits_of(p.a.format) == 8 || (bits_of(p.a.format) == 4 && !(rounds && p.b_zero.present()));
+  const int bits = bits_of(p.a.format);
+  return (bits == 8 || (bits == 4 && !(rounds && p.b_zero.present()))) &&
+         p.a_scale.index(p.m - 1, p.k - 1) <= kLargestExtent;
 }
 
 template <typename KernelPlan>
-std::optional<Plan> fastest(Pass pass, const GemmProblem& p, const std::vector<KernelPlan>& plans) {
+std::optional<Plan> fastest(Pass pass, const GemmProblem& p, const Device& device,
+                            const std::vector<KernelPlan>& plans) {
   if (plans.empty()) return std::nullopt;
   KernelPlan best = std::ranges::min(plans, {}, &KernelPlan::microseconds);
   if (pass != Pass::kNone) {
+    // Small blocks that start beside a pass would crowd onto the SMs that it leaves empty.
+    best.alone = best.grid.blocks <= device.clusters[best.grid.slices] * best.grid.slices;
     best.microseconds += kPassStartMicroseconds +
                          static_cast<double>(workspace_bytes(p, pass)) / kPassBytesPerMicrosecond;
   }
@@ -43,15 +48,16 @@ std::optional<Plan> best_plan(const Problem& problem, const Device& device) {
   if (bits_of(p.b.format) > 8 || problem.a_rows != nullptr) return std::nullopt;
   const Pass pass = tma_can_read(p.a, p.k) ? Pass::kNone : Pass::kCopy;
   const Problem direct = after_pass(problem, pass, kNoWorkspace.data());
-  std::optional<Plan> best = fastest(pass, p, fp8::candidate_plans(direct, device));
+  std::optional<Plan> best = fastest(pass, p, device, fp8::candidate_plans(direct, device));
   // Scales for fewer than 16 rows of B leave the FP8 kernels only a small tile, which widening
   // beats at large M. But under batch_invariant the family must not depend on M.
   const bool is_slow = best && p.b_scale.varies_along_k() && p.b_scale.row_shift < 4 && p.m > 256 &&
                        !p.batch_invariant;
-  if (!best) best = fastest(pass, p, mixed::candidate_plans(direct, device));
+  if (!best) best = fastest(pass, p, device, mixed::candidate_plans(direct, device));
   if ((!best || is_slow) && may_widen(p)) {
     const Problem widened = after_pass(problem, Pass::kWiden, kNoWorkspace.data());
-    if (auto plan = fastest(Pass::kWiden, p, mixed::candidate_plans(widened, device))) best = plan;
+    if (auto plan = fastest(Pass::kWiden, p, device, mixed::candidate_plans(widened, device)))
+      best = plan;
   }
   return best;
 }

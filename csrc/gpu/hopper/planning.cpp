@@ -68,7 +68,7 @@ Tiling tiling_of(const Problem& problem, int tile_m, int tile_n) {
 }
 
 std::vector<Grid> grids_for(const Problem& problem, const Device& device, const Tiling& tiling,
-                            int blocks_per_sm, int steps, int step_bytes) {
+                            int blocks_per_sm, int steps, int step_bytes, int invariant_slices) {
   std::vector<Grid> grids;
   if (tiling.most_tiles > kLargestExtent / kMaxClusterSize) return grids;
   const GemmProblem& p = problem.first;
@@ -77,8 +77,7 @@ std::vector<Grid> grids_for(const Problem& problem, const Device& device, const 
     grids.push_back({slices, static_cast<int>(blocks),
                      p.m <= 128 ? static_cast<int>(ceil_div(kPrefetchBytes, bytes)) : 1});
   };
-  // A result's bits depend on the split, but on neither the tile nor the grid.
-  const int split = p.batch_invariant ? std::max(p.split_k, 1) : p.split_k;
+  const int split = p.batch_invariant && p.split_k == 0 ? invariant_slices : p.split_k;
   const int64_t sms = device.clusters[1];
   if (split <= 1) {
     offer(1, std::min(tiling.most_tiles, sms));

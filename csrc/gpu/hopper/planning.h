@@ -55,7 +55,9 @@ struct Grid {
 };
 
 // The grids worth trying for a kernel that walks K in `steps` steps of `step_bytes` of B each.
+// A result's bits depend on the split, but on neither the tile nor the grid. So batch_invariant
+// only fixes the split: at the caller's, or else at `invariant_slices`.
 std::vector<Grid> grids_for(const Problem& problem, const Device& device, const Tiling& tiling,
-                            int blocks_per_sm, int steps, int step_bytes);
+                            int blocks_per_sm, int steps, int step_bytes, int invariant_slices = 1);
 
 }  // namespace torch_ck::gpu::hopper

@@ -114,8 +114,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   for (int tile = work.first; scheduler.locate(tile, origin); tile += work.stride) {
     ColumnTerms terms[2];
     cudaGridDependencySynchronize();
-    load_terms(terms, args.epilogue, 0, work.slice == 0,
-               [&](int r) { return args.epilogue.clamped_column(origin.n + lane_n + 8 * r); });
+    if (args.has_terms) {
+      load_terms(terms, args.epilogue, 0, work.slice == 0,
+                 [&](int r) { return args.epilogue.clamped_column(origin.n + lane_n + 8 * r); });
+    }
 
     Product even;
     Product odd;

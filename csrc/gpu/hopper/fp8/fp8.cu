@@ -9,9 +9,6 @@
 namespace torch_ck::gpu::hopper::fp8 {
 namespace {
 
-// More than half of an SM's shared memory.
-constexpr int kBytesToBeAlone = 116 << 10;
-
 struct Compiled {
   void (*function)(Arguments);  // null if the tile has none
   int threads;
@@ -90,7 +87,7 @@ Device prepare_kernels(int index) {
   for (const auto& both : kKernels) {
     for (const Compiled& kernel : both) {
       if (kernel.function == nullptr) continue;
-      allow_shared_memory(kernel.function, greater(kernel.shared_bytes, kBytesToBeAlone));
+      allow_shared_memory(kernel.function, kernel.shared_bytes);
     }
   }
   Device device;
@@ -109,7 +106,7 @@ Device prepare_kernels(int index) {
 void launch(const Problem& problem, const Plan& plan, void* stream) {
   const Compiled& kernel = kKernels[plan.tile][problem.grouped() ? 1 : 0];
   const Launch launch(plan.grid.blocks, kernel.threads,
-                      plan.alone ? kBytesToBeAlone : kernel.shared_bytes,
+                      shared_bytes_to_ask(kernel.shared_bytes, plan.alone),
                       plan.paired ? 2 : plan.grid.slices, stream);
   check(cudaLaunchKernelEx(launch.config(), kernel.function, arguments_for(problem, plan)),
         "launch a kernel");

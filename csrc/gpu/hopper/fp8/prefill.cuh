@@ -37,7 +37,23 @@ struct PrefillConfig : TileConfig<kIndex, grouped> {
 
 // ---- The epilogue ----
 
-// The eight lanes that share columns load an eighth of the terms each, and pass them round.
+// The eight lanes that share columns each hold an eighth of the terms, and pass them round.
+template <bool kHasBias, int kCount, int kHeld>
+__device__ void apply_terms(float (&sums)[kCount], const ColumnTerms (&own)[kHeld]) {
+#pragma unroll
+  for (int vector = 0; vector < kCount / 4; ++vector) {
+#pragma unroll
+    for (int c = 0; c < 2; ++c) {
+      const ColumnTerms& held = own[vector / 8 * 2 + c];
+      const int holder = vector % 8 * 4 + lane_index() % 4;
+      const ColumnTerms terms = {__shfl_sync(kAllLanes, held.scale, holder),
+                                 kHasBias ? __shfl_sync(kAllLanes, held.bias, holder) : kNoBias};
+      sums[vector * 4 + c] = finish(sums[vector * 4 + c], terms);
+      sums[vector * 4 + 2 + c] = finish(sums[vector * 4 + 2 + c], terms);
+    }
+  }
+}
+
 template <int kCount>
 __device__ void finish_sums(const Arguments& args, Origin origin, bool with_bias,
                             float (&sums)[kCount]) {
@@ -46,17 +62,10 @@ __device__ void finish_sums(const Arguments& args, Origin origin, bool with_bias
   load_terms(own, args.epilogue, origin.expert, with_bias, [&](int i) {
     return args.epilogue.clamped_column(origin.n + i / 2 * kBoxN + lane_index() * 2 + i % 2);
   });
-#pragma unroll
-  for (int vector = 0; vector < kCount / 4; ++vector) {
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const ColumnTerms& held = own[vector / 8 * 2 + c];
-      const int holder = vector % 8 * 4 + lane_index() % 4;
-      const ColumnTerms terms = {__shfl_sync(kAllLanes, held.scale, holder),
-                                 __shfl_sync(kAllLanes, held.bias, holder)};
-      sums[vector * 4 + c] = finish(sums[vector * 4 + c], terms);
-      sums[vector * 4 + 2 + c] = finish(sums[vector * 4 + 2 + c], terms);
-    }
+  if (args.epilogue.bias.present()) {
+    apply_terms<true>(sums, own);
+  } else {
+    apply_terms<false>(sums, own);
   }
 }
 

@@ -44,6 +44,10 @@ __device__ uint32_t offset_for(uint32_t zero_point) {
   return multiply_pair<kMath>(zero_point * kBothHalves, both<kMath>(kFactor, 0));
 }
 
+template <Format kMath>
+inline constexpr uint32_t kDefaultOffset =
+    power_bits(kMath, 3 - shrinkage(kMath, Format::kInt4)) | 0x8000;  // for the zero point 8
+
 // The two e4m3 codes in the low half of `codes`.
 template <Format kMath>
 __device__ uint32_t convert_e4m3(uint32_t codes) {

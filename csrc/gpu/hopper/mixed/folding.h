@@ -15,8 +15,9 @@ enum class Scaling : uint8_t {
   // Only the scale's sign and power of two are folded, which is exact. The sums are kept in units
   // of its mantissa, and are rescaled in fp32 from one group to the next.
   kRescaled,
-  // Bytes that are contiguous along K and give exact products: E8M0, or e4m3 on FP4.
-  kMicro,
+  // Folded too, but contiguous along K and without zero points, so that four are handled as one.
+  // The products of E8M0 scales, and of NVFP4's, are exact.
+  kPacked,
 };
 
 CK_HOST_DEVICE constexpr int mantissa_bits(Format math) {

@@ -30,6 +30,10 @@ inline constexpr int kBoxM = 64;
 inline constexpr int kBoxBytes = kBoxM * kBoxRowBytes;
 inline constexpr int kGroupBoxes = 2;
 
+// Named barriers, one of each for each math warp group. Barrier 0 ends the set-up.
+inline constexpr int kBoxBarrier = 1;
+inline constexpr int kTurnBarrier = kBoxBarrier + kMathGroups;
+
 template <Format math, int b_bits, int tile_m>
 struct Config {
   static constexpr Format kMath = math;
@@ -68,7 +72,8 @@ CK_HOST_DEVICE constexpr uint32_t chunk_offset(bool preshuffled, uint32_t row_by
 struct Arguments {
   bool preshuffled;
   bool store_pairs;  // two adjacent results are an aligned word
-  Format b_format;   // as kLoops names it
+  bool takes_turns;
+  Format b_format;  // as kLoops names it
   int loop;
   Schedule schedule;
   uint32_t chunk_offsets[2][8];  // of a stage's first two rows
@@ -254,13 +259,21 @@ __device__ void load_tile_terms(const Arguments& args, TileTerms<C::kTileM>& ter
 // spreads the rows of each ldmatrix over all banks.
 CK_HOST_DEVICE constexpr bool has_rows_swapped(uint32_t pair) { return pair % 8 >= 4; }
 
-// A math warp's place in the ring of stages.
+// The warp groups issue their steps strictly in turn, so that one converts while the other
+// multiplies. Where a step waits for its own wgmmas to rescale, they had better interleave.
+CK_HOST_DEVICE constexpr bool takes_turns(Scaling scaling, int group) {
+  return scaling != Scaling::kRescaled || group == 128;
+}
+
+// A math warp's place in the ring of stages, and in the order of turns.
 template <typename C>
 struct Reader {
   __device__ Reader(const Arguments& args, Storage<C>& storage, int warp)
       : args(args),
         storage(storage),
-        first_a(swizzled_rows().placed_at(shared_address(storage.a))) {
+        first_a(swizzled_rows().placed_at(shared_address(storage.a))),
+        group(warp / kGroupWarps) {
+    if (group == 1 && args.takes_turns) end_turn();
     int row = lane_index() / 4 * 2;
     int chunk = 0;
     if constexpr (!C::kConverts) {
@@ -270,6 +283,9 @@ struct Reader {
     }
     own_chunk = pinned(chunk_offset(args.preshuffled, C::kRowBytes, warp * 16 + row, chunk));
   }
+
+  __device__ void begin_turn() const { bar_sync(kTurnBarrier + group, 2 * kGroupThreads); }
+  __device__ void end_turn() const { bar_arrive(kTurnBarrier + 1 - group, 2 * kGroupThreads); }
 
   __device__ void wait_until_full() const { mbarrier_wait(&storage.full[at.stage], at.phase); }
   [[nodiscard]] __device__ bool is_full() const {
@@ -305,6 +321,7 @@ struct Reader {
   const Arguments& args;
   Storage<C>& storage;
   OperandLayout first_a;
+  int group;
   uint32_t own_chunk;  // the offset in a stage of this lane's first read
   Cursor<Storage<C>::kStages> at;
 };
@@ -317,10 +334,11 @@ template <Format kB, Scaling kScaling, int kGroup, typename C>
 __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& sums,
                                           float (&units)[2], uint32_t table, int steps) {
   constexpr Format kMath = C::kMath;
-  constexpr bool kMicro = kScaling == Scaling::kMicro;
+  constexpr bool kPacked = kScaling == Scaling::kPacked;
   constexpr bool kRescales = kScaling == Scaling::kRescaled;
+  constexpr bool kTakesTurns = C::kConverts && takes_turns(kScaling, kGroup);
   constexpr int kGroupWgmmas = kGroup / 16;
-  constexpr int kEntryWgmmas = kMicro ? 4 * kGroupWgmmas : kGroupWgmmas;  // at least
+  constexpr int kEntryWgmmas = kPacked ? 4 * kGroupWgmmas : kGroupWgmmas;  // at least
   const Arguments& args = reader.args;
   const int log2_step_entries =
       kEntryWgmmas == 2 ? args.groups.log2_step_entries : (kEntryWgmmas == 4 ? 1 : 0);
@@ -351,8 +369,9 @@ __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& s
 #pragma unroll
           for (int j = i; j < i + 2; ++j) {
             convert_row<kMath, kB>(fragments[j], codes, j % 2, row, selector,
-                                   both<kMath>(entry.y, 0), args.decoder);
-            const int half = kMicro ? j / kGroupWgmmas % 4 : 3;  // of the entry, with the factor
+                                   both<kMath>(kPacked ? kDefaultOffset<kMath> : entry.y, 0),
+                                   args.decoder);
+            const int half = kPacked ? j / kGroupWgmmas % 4 : 3;  // of the entry, with the factor
             if (kScaling == Scaling::kNone) continue;
             multiply_row<kMath>(fragments[j], row,
                                 both<kMath>(half < 2 ? entry.x : entry.y, half % 2));
@@ -376,15 +395,18 @@ __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& s
 
 #pragma unroll
     for (int i = 0; i < kStepWgmmas; ++i) {
+      const bool may_rescale = kRescales && i % kGroupWgmmas == 0;
       if constexpr (kRescales) {
-        if (i % kGroupWgmmas == 0 && (i << log2_step_entries) % kStepWgmmas == 0) {
+        if (may_rescale && (i << log2_step_entries) % kStepWgmmas == 0) {
           if (i > 0) wgmma_wait_group<0>(sums);
 #pragma unroll
           for (int j = 0; j < C::kTileM / 2; ++j) sums[j] *= ratios[i][j / 2 % 2];
           fence_registers(sums);
         }
       }
-      if (i == 0 || (kRescales && i % kGroupWgmmas == 0)) wgmma_fence();
+      if (kTakesTurns && i == 0) reader.begin_turn();
+      if (may_rescale || i == 0) wgmma_fence();
+      if (kTakesTurns && i == kStepWgmmas - 2) reader.end_turn();  // early, to leave no gap
       wgmma<kMath>(sums, fragments[i], reader.a_descriptor(stages[i / C::kStageWgmmas], i));
       const bool ends_group = kRescales && (i + 1) % kGroupWgmmas == 0;
       if (ends_group || (i + 1) % C::kStageWgmmas == 0) wgmma_commit_group();
@@ -429,11 +451,11 @@ __device__ __forceinline__ void run_loop(Reader<C>& reader, typename C::Sums& su
 // Two fragments of B's plain values.
 template <Format kMath, Format kB, int kBits>
 __device__ void convert_unscaled(Fragment (&fragments)[2], const Codes<kBits>& codes,
-                                 const Entry (&entries)[2], const Fp8Decoder& decoder) {
+                                 const uint32_t (&offsets)[2], const Fp8Decoder& decoder) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     convert_row<kMath, kB>(fragments[i / 2], codes, i / 2, i % 2, lane_selector<kB>(),
-                           both<kMath>(entries[i % 2].y, 0), decoder);
+                           both<kMath>(offsets[i % 2], 0), decoder);
     multiply_row<kMath>(fragments[i / 2], i % 2,
                         both<kMath>(power_bits(kMath, shrinkage(kMath, kB)), 0));
   }
@@ -448,33 +470,43 @@ __device__ __forceinline__ void run_steps_in_fp32(Reader<C>& reader, typename C:
   constexpr Format kMath = C::kMath;
   constexpr int kPartM = C::kBlocksPerSm == 1 ? 32 : 16;
   const Arguments& args = reader.args;
-  const float gain = detail::power_of_two(args.groups.window.gain);
+  const Groups& groups = args.groups;
+  const float gain = detail::power_of_two(groups.window.gain);
   // If ptxas saw that each part starts afresh, it would hold all their products at once.
   const int hidden_zero = args.schedule.m >> 31;
 #pragma unroll 1
   for (int i = 0; i < steps * kStepWgmmas; i += 2) {
+    // The other warp group may be in the fast loop, and counts on its turns.
+    if (args.takes_turns && i % kStepWgmmas == 0) {
+      reader.begin_turn();
+      reader.end_turn();
+    }
     if (i % C::kStageWgmmas == 0) reader.wait_until_full();
     Entry entries[2];
-    ScaleTables::read(entries, table, (i << args.groups.log2_step_entries) / kStepWgmmas);
+    ScaleTables::read(entries, table, (i << groups.log2_step_entries) / kStepWgmmas);
+    float scales[2];
+    uint32_t offsets[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Entry entry = entries[row];
+      const bool is_packed = groups.scaling == Scaling::kPacked;
+      const uint32_t half = prmt(entry.x, entry.y, i % 8 * 0x11 + 0x10) & 0xFFFF;
+      const float scale = !is_packed                     ? __uint_as_float(entry.x)
+                          : groups.scale.format == kMath ? decode(kMath, half)
+                                                         : decode(Format::kE8M0, half);
+      scales[row] = scale * (gain * rcp_approx(units[row]));
+      offsets[row] = is_packed ? kDefaultOffset<kMath> : entry.y;
+    }
     const auto codes = reader.read_codes(i);
     Fragment fragments[2];
     constexpr Format kInteger = C::kBBits == 4 ? Format::kInt4 : Format::kInt8;
     constexpr Format kFloat = C::kBBits == 4 ? Format::kFp4 : Format::kE4M3;
     if (args.b_format == kInteger) {
-      convert_unscaled<kMath, kInteger>(fragments, codes, entries, args.decoder);
+      convert_unscaled<kMath, kInteger>(fragments, codes, offsets, args.decoder);
     } else if (C::kBBits == 4 || args.b_format == kFloat) {
-      convert_unscaled<kMath, kFloat>(fragments, codes, entries, args.decoder);
+      convert_unscaled<kMath, kFloat>(fragments, codes, offsets, args.decoder);
     } else {
-      convert_unscaled<kMath, kOtherFp8>(fragments, codes, entries, args.decoder);
-    }
-    float scales[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Entry entry = entries[row];
-      const float scale = args.groups.scaling == Scaling::kMicro
-                              ? decode(Format::kE8M0, prmt(entry.x, entry.y, i % 8) & 0xFF)
-                              : __uint_as_float(entry.x);
-      scales[row] = scale * (gain * rcp_approx(units[row]));
+      convert_unscaled<kMath, kOtherFp8>(fragments, codes, offsets, args.decoder);
     }
 
     float product[kPartM / 2] = {};
@@ -517,11 +549,16 @@ __device__ __forceinline__ void finish_sums(const Arguments& args,
     columns[c] = terms.columns[thread / 4 * 2 + c];
     columns[c].scale *= args.sum_unit * units[c];
   }
+  const auto sum = [&](int i) { return static_cast<float>(swapped ? sums[i ^ 2] : sums[i]); };
+  if (C::kConverts && !args.a_scale.present()) {
+#pragma unroll
+    for (int i = 0; i < C::kTileM / 2; ++i) results[i] = finish(sum(i), columns[i / 2 % 2]);
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < C::kTileM / 2; ++i) {
-    const auto sum = static_cast<float>(swapped ? sums[i ^ 2] : sums[i]);
-    results[i] =
-        finish(sum, columns[i / 2 % 2], terms.a_scales[i / 4 * 8 + thread % 4 * 2 + i % 2]);
+    const float a_scale = terms.a_scales[i / 4 * 8 + thread % 4 * 2 + i % 2];
+    results[i] = finish(sum(i), columns[i / 2 % 2], a_scale);
   }
 }
 
@@ -572,7 +609,7 @@ __device__ __forceinline__ void store_boxes(const Arguments& args, Origin origin
     uint8_t* const staged = boxes + (group * kGroupBoxes + box % kGroupBoxes) * kBoxBytes;
     if (is_sender && box == 0) tma_store_wait<0>();
     if (is_sender && box >= kGroupBoxes) tma_store_wait<kGroupBoxes - 1>();
-    bar_sync(1 + group, kGroupThreads);
+    bar_sync(kBoxBarrier + group, kGroupThreads);
 #pragma unroll
     for (int v = 0; v < kBoxM / 8; ++v) {
       const float* const four = &results[box * kBoxM / 2 + v * 4];
@@ -584,7 +621,7 @@ __device__ __forceinline__ void store_boxes(const Arguments& args, Origin origin
       }
     }
     ptx::fence_proxy_async(ptx::space_shared);
-    bar_sync(1 + group, kGroupThreads);
+    bar_sync(kBoxBarrier + group, kGroupThreads);
     if (args.schedule.experts > 0 && m + kBoxM > origin.m_end) {
       copy_box<kBoxM, 8, kGroupThreads>(args.epilogue, m, origin.m_end, n, staged,
                                         thread % kGroupThreads);

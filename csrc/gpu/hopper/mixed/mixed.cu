@@ -39,10 +39,10 @@ CUtensorMap b_map(const Operand& b, int k, int row_bytes) {
 
 Groups groups_for(const Problem& problem, const Loop& loop) {
   const GemmProblem& p = problem.first;
-  const bool is_micro = loop.scaling == Scaling::kMicro;
-  const int entry_shift = lesser(p.b_scale.k_shift, p.b_zero.k_shift) + (is_micro ? 2 : 0);
+  const bool is_packed = loop.scaling == Scaling::kPacked;
+  const int entry_shift = lesser(p.b_scale.k_shift, p.b_zero.k_shift) + (is_packed ? 2 : 0);
   const Window window =
-      is_micro && loop.group == 16 ? kNvfp4Window : window_of(p.a.format, p.b.format);
+      is_packed && loop.group == 16 ? kNvfp4Window : window_of(p.a.format, p.b.format);
   return {.scaling = loop.scaling,
           .log2_step_entries = static_cast<uint8_t>(greater(7 - entry_shift, 0)),
           .in_words = has_scales_in_runs(problem, 4),
@@ -65,18 +65,20 @@ Arguments arguments_for(const Problem& problem, const Plan& plan, int row_bytes)
   const Groups groups = groups_for(problem, loop);
   const int unit_exponent =
       loop.scaling == Scaling::kNone ? shrinkage(p.a.format, p.b.format) : -groups.window.gain;
-  Arguments args = {.preshuffled = p.b.preshuffled,
-                    .store_pairs = has_aligned_rows(p, 4),
-                    .b_format = loop.b,
-                    .loop = plan.loop,
-                    .schedule = schedule,
-                    .groups = groups,
-                    .decoder = Fp8Decoder::of(p.b.format),
-                    .sum_unit = p.a.format == Format::kInt8 ? 1 : std::ldexp(1.0F, unit_exponent),
-                    .a_scale = p.a_scale,
-                    .epilogue = epilogue,
-                    .maps = maps_for(p, schedule, epilogue, tile_m, kBoxM,
-                                     b_map(stacked_b(problem), p.k, row_bytes))};
+  Arguments args = {
+      .preshuffled = p.b.preshuffled,
+      .store_pairs = has_aligned_rows(p, 4),
+      .takes_turns = p.a.format != Format::kInt8 && takes_turns(loop.scaling, loop.group),
+      .b_format = loop.b,
+      .loop = plan.loop,
+      .schedule = schedule,
+      .groups = groups,
+      .decoder = Fp8Decoder::of(p.b.format),
+      .sum_unit = p.a.format == Format::kInt8 ? 1 : std::ldexp(1.0F, unit_exponent),
+      .a_scale = p.a_scale,
+      .epilogue = epilogue,
+      .maps = maps_for(p, schedule, epilogue, tile_m, kBoxM,
+                       b_map(stacked_b(problem), p.k, row_bytes))};
   for (int row = 0; row < 2; ++row) {
     for (int chunk = 0; chunk < row_bytes / kChunkBytes; ++chunk) {
       args.chunk_offsets[row][chunk] = chunk_offset(args.preshuffled, row_bytes, row, chunk);
@@ -93,7 +95,9 @@ void prepare_kernels() {
 
 void launch(const Problem& problem, const Plan& plan, void* stream) {
   const Compiled& kernel = kKernels[plan.family * kFamilyTiles + plan.tile];
-  const Launch launch(plan.grid.blocks, kThreads, kernel.shared_bytes, plan.grid.slices, stream);
+  const Launch launch(plan.grid.blocks, kThreads,
+                      shared_bytes_to_ask(kernel.shared_bytes, plan.alone), plan.grid.slices,
+                      stream);
   check(cudaLaunchKernelEx(launch.config(), kernel.function,
                            arguments_for(problem, plan, kernel.row_bytes)),
         "launch a kernel");

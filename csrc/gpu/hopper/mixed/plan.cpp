@@ -35,9 +35,10 @@ bool loop_fits(const Loop& loop, const Problem& problem) {
     case Scaling::kNone: return !scale.varies_along_k();
     case Scaling::kFolded: return group >= loop.group && may_round_products(p);
     case Scaling::kRescaled: return group >= loop.group;
-    case Scaling::kMicro: break;
+    case Scaling::kPacked: break;
   }
-  return group == loop.group && scale.format == (loop.group == 16 ? kE4M3 : kE8M0) &&
+  const Format format = loop.b == kInt4 ? p.a.format : loop.group == 16 ? kE4M3 : kE8M0;
+  return group == loop.group && scale.format == format && !p.b_zero.present() &&
          has_scales_in_runs(problem, 2);
 }
 
@@ -102,8 +103,10 @@ bool has_scales_in_runs(const Problem& problem, int count) {
   const BlockValues& scale = problem.first.b_scale;
   const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(scale.data));
   const int groups = ((problem.first.k - 1) >> scale.k_shift) + 1;
-  return scale.k_stride == 1 &&
-         (address | scale.row_stride | problem.strides.b_scale | groups) % count == 0;
+  return scale.k_stride == 1 && (address / (bits_of(scale.format) / 8) | scale.row_stride |
+                                 problem.strides.b_scale | groups) %
+                                        count ==
+                                    0;
 }
 
 std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
@@ -119,11 +122,17 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
   if (loop == kLoops.end()) return plans;
   const int depth = step_k(p.a.format);
   const int steps = ceil_div(p.k, depth);
+  // Under batch_invariant one split must serve every M. This one fills the GPU at small M, as far
+  // as slices stay long enough for their exchange to cost little at large M.
+  int invariant_slices = problem.grouped() ? 1 : std::clamp(steps / 16, 1, 3);
+  while (invariant_slices > 1 && device.clusters[invariant_slices] < ceil_div(p.n, kTileN)) {
+    --invariant_slices;
+  }
   for (int tile = 0; tile < kFamilyTiles; ++tile) {
     const int tile_m = family->tile_m[tile];
     const Tiling tiling = tiling_of(problem, tile_m, kTileN);
     for (const Grid& grid : grids_for(problem, device, tiling, blocks_per_sm(tile_m), steps,
-                                      kTileN * depth * family->b_bits / 8)) {
+                                      kTileN * depth * family->b_bits / 8, invariant_slices)) {
       if (ceil_div(steps, grid.slices) > kLongestSlice / depth) continue;
       Plan plan{.family = static_cast<int>(family - kFamilies.begin()),
                 .tile = tile,

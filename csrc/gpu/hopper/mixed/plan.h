@@ -43,22 +43,23 @@ inline constexpr Format kOtherFp8 = Format::kE5M2;
 struct Loop {
   Format b;
   Scaling scaling;
-  int group;  // the fewest elements of K that a scale may cover; for kMicro, exactly so many
+  int group;  // the fewest elements of K that a scale may cover; for kPacked, exactly so many
 };
 
-inline constexpr std::array<Loop, 16> kLoops = {{
+inline constexpr std::array<Loop, 17> kLoops = {{
     {Format::kInt4, Scaling::kFolded, 128},
+    {Format::kInt4, Scaling::kPacked, 32},
     {Format::kInt4, Scaling::kFolded, 32},
     {Format::kInt4, Scaling::kRescaled, 128},
     {Format::kInt4, Scaling::kRescaled, 32},
-    {Format::kFp4, Scaling::kMicro, 32},
-    {Format::kFp4, Scaling::kMicro, 16},
+    {Format::kFp4, Scaling::kPacked, 32},
+    {Format::kFp4, Scaling::kPacked, 16},
     {Format::kFp4, Scaling::kRescaled, 32},
     {Format::kInt8, Scaling::kNone, 128},
     {Format::kInt8, Scaling::kRescaled, 128},
     {Format::kInt8, Scaling::kRescaled, 32},
     {Format::kE4M3, Scaling::kNone, 128},
-    {Format::kE4M3, Scaling::kMicro, 32},
+    {Format::kE4M3, Scaling::kPacked, 32},
     {Format::kE4M3, Scaling::kRescaled, 128},
     {Format::kE4M3, Scaling::kRescaled, 32},
     {kOtherFp8, Scaling::kNone, 128},
@@ -72,33 +73,36 @@ struct CostModel {
     double fixed;
     double rows;
   };
-  std::array<Step, kLoops.size()> step = {{{0.46, 0.44},
-                                           {0.55, 0.47},
-                                           {0.48, 0.46},
-                                           {0.7, 0.55},
-                                           {0.46, 0.44},
-                                           {0.5, 0.45},
-                                           {0.7, 0.55},
-                                           {0.38, 0.46},
-                                           {0.45, 0.48},
-                                           {0.7, 0.55},
-                                           {0.38, 0.46},
-                                           {0.45, 0.47},
-                                           {0.45, 0.48},
-                                           {0.7, 0.55},
-                                           {0.55, 0.48},
-                                           {0.8, 0.58}}};
-  Step int8_step = {0.51, 0.43};
+  std::array<Step, kLoops.size()> step = {{
+      {0.483, 0.37},
+      {0.504, 0.422},
+      {0.509, 0.409},
+      {0.389, 0.54},
+      {0.822, 0.702},
+      {0.522, 0.388},
+      {0.567, 0.405},
+      {0.805, 0.737},
+      {0.413, 0.48},
+      {0.493, 0.508},
+      {0.863, 0.769},
+      {0.478, 0.381},
+      {0.543, 0.412},
+      {0.562, 0.467},
+      {0.766, 0.598},
+      {0.524, 0.418},
+      {0.721, 0.522},
+  }};
+  Step int8_step = {0.586, 0.301};
   double shared_sm = 0.76;
-  double large_cluster = 1.19;
-  double clock_sag = 0.30;
-  double tile_change = 1.36;
-  double bytes_per_microsecond = 3.09e6;
-  double shallow_memory = 16.43;
-  double start = 0.80;
-  double start_without_room = 1.41;
-  double exchange = 3.92;
-  double overlap = 4.92;
+  double large_cluster = 1.08;
+  double clock_sag = 0.278;
+  double tile_change = 2.79;
+  double bytes_per_microsecond = 4.9e6;
+  double shallow_memory = 27;
+  double start = 1.31;
+  double start_without_room = 2.41;
+  double exchange = 2.67;
+  double overlap = 3.5;
 };
 
 struct Plan {
@@ -106,6 +110,7 @@ struct Plan {
   int tile = 0;    // index into its tile_m
   int loop = 0;    // index into kLoops
   Grid grid;
+  bool alone = false;       // a block that could share its SM asks for all of it
   double microseconds = 0;  // predicted
 
   [[nodiscard]] constexpr int tile_m() const { return kFamilies[family].tile_m[tile]; }
@@ -115,7 +120,7 @@ struct Plan {
 std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
                                   const CostModel& model = {});
 
-// Whether, in every row of every expert, B's scales can be read in aligned runs of `count` bytes.
+// Whether, in every row of every expert, B's scales can be read in aligned runs of `count`.
 bool has_scales_in_runs(const Problem& problem, int count);
 
 }  // namespace torch_ck::gpu::hopper::mixed

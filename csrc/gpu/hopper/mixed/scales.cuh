@@ -15,7 +15,7 @@ namespace torch_ck::gpu::hopper::mixed {
 struct Groups {
   Scaling scaling;
   uint8_t log2_step_entries;  // a step has 1, 2 or 4 entries for each row
-  bool in_words;              // for kMicro: each four scales are an aligned word
+  bool in_words;              // for kPacked: each four scales of 8 bits are an aligned word
   int n;
   int k;
   Window window;
@@ -24,12 +24,12 @@ struct Groups {
   ExpertValues zero_point;
 };
 
-// What one row of B needs for one group, or for four groups of kMicro. A factor is the 16-bit
+// What one row of B needs for one group, or for four groups of kPacked. A factor is the 16-bit
 // number that the weights are multiplied by. It is valid only if the whole table is within the
 // window.
 //
 //           Within the window                                    Outside of it
-//   kMicro  four factors                                         the four bytes, in 16 bits each
+//   kPacked four factors                                         the four scales' codes
 //   others  x: the scale; y: the zero point's offset, a factor   the same, without the factor
 using Entry = uint2;
 
@@ -78,26 +78,55 @@ struct LaneRows {
   }
 };
 
+__device__ inline uint32_t lesser_half(uint32_t two) { return min(two & 0xFFFF, two >> 16); }
+__device__ inline uint32_t greater_half(uint32_t two) { return max(two & 0xFFFF, two >> 16); }
+
 // These two fill a lane's entries for the groups from `k` on, and say whether the table is within
 // the window. Groups past the end of K repeat the last ones.
 
 template <Format kMath>
-__device__ bool load_micro_entries(LaneEntries& entries, const Groups& groups, const LaneRows& rows,
-                                   int k) {
+__device__ bool load_packed_entries(LaneEntries& entries, const Groups& groups,
+                                    const LaneRows& rows, int k) {
   const int group = 1 << groups.scale.k_shift;
+  const int last_pair = (groups.k - 1) & -2 * group;
+  const Pair<kMath> gain = both<kMath>(pack_pair(kMath, groups.gain, 0), 0);
+  uint32_t least = ~0U;
+  uint32_t most = 0;
+  if (groups.scale.format == kMath) {
+    uint32_t pairs[2][kLaneEntries];
+    rows.read<uint32_t, 2>(pairs[0], groups.scale, min(k, last_pair));
+    rows.read<uint32_t, 2>(pairs[1], groups.scale, min(k + 2 * group, last_pair));
+#pragma unroll
+    for (int i = 0; i < 2 * kLaneEntries; ++i) {
+      const uint32_t sizes = pairs[i % 2][i / 2] & 0x7FFF7FFF;
+      least = __viaddmin_u16x2(sizes, ~0U, least);  // less one, which takes zeros out
+      most = __vmaxu2(most, sizes);
+    }
+    const auto bits_of_power = [](int exponent) {
+      return pack_pair(kMath, detail::power_of_two(exponent), 0);
+    };
+    const bool fits =
+        __all_sync(kAllLanes, lesser_half(least) + 1 >= bits_of_power(groups.window.lowest) &&
+                                  greater_half(most) < bits_of_power(groups.window.highest)) != 0;
+#pragma unroll
+    for (int i = 0; i < kLaneEntries; ++i) {
+      entries[i] = {fits ? multiply_pair<kMath>(pairs[0][i], gain) : pairs[0][i],
+                    fits ? multiply_pair<kMath>(pairs[1][i], gain) : pairs[1][i]};
+    }
+    return fits;
+  }
+
   uint32_t bytes[kLaneEntries];
   if (groups.in_words) {
     rows.read<uint32_t, 4>(bytes, groups.scale, min(k, groups.k - 1) & -4 * group);
   } else {
-    const int last = (groups.k - 1) & -2 * group;
     uint32_t high[kLaneEntries];
-    rows.read<uint16_t, 2>(bytes, groups.scale, min(k, last));
-    rows.read<uint16_t, 2>(high, groups.scale, min(k + 2 * group, last));
+    rows.read<uint16_t, 2>(bytes, groups.scale, min(k, last_pair));
+    rows.read<uint16_t, 2>(high, groups.scale, min(k + 2 * group, last_pair));
 #pragma unroll
     for (int i = 0; i < kLaneEntries; ++i) bytes[i] |= high[i] << 16;
   }
   if (groups.scale.format == Format::kE4M3) {
-    const Pair<kMath> gain = both<kMath>(pack_pair(kMath, groups.gain, 0), 0);
 #pragma unroll
     for (int i = 0; i < kLaneEntries; ++i) {
       entries[i] = {multiply_pair<kMath>(convert_e4m3<kMath>(bytes[i]), gain),
@@ -105,16 +134,14 @@ __device__ bool load_micro_entries(LaneEntries& entries, const Groups& groups, c
     }
     return true;
   }
-  uint32_t least = ~0U;
-  uint32_t most = 0;
 #pragma unroll
   for (int i = 0; i < kLaneEntries; ++i) {
     entries[i] = {prmt(bytes[i], 0, 0x4140), prmt(bytes[i], 0, 0x4342)};
     least = __vimin3_u16x2(least, entries[i].x, entries[i].y);
     most = __vimax3_u16x2(most, entries[i].x, entries[i].y);
   }
-  const int lowest = static_cast<int>(min(least & 0xFFFF, least >> 16)) - 127;
-  const int highest = static_cast<int>(max(most & 0xFFFF, most >> 16)) - 127;
+  const int lowest = static_cast<int>(lesser_half(least)) - 127;
+  const int highest = static_cast<int>(greater_half(most)) - 127;
   const bool fits = lowest >= groups.window.lowest && highest < groups.window.highest;
   if (__all_sync(kAllLanes, fits) == 0) return false;
   const int gain_exponent = (__float_as_int(groups.gain) >> 23) - 127;
@@ -201,8 +228,8 @@ __device__ void fill_tables(const Schedule& schedule, const Groups& groups, Scal
     for (int step = work.steps.begin; step < work.steps.end; step += table_steps, at.advance()) {
       const int k = step * kStepK + lane_entry * (kStepK >> groups.log2_step_entries);
       LaneEntries entries;
-      const bool in_window = groups.scaling == Scaling::kMicro
-                                 ? load_micro_entries<Config::kMath>(entries, groups, rows, k)
+      const bool in_window = groups.scaling == Scaling::kPacked
+                                 ? load_packed_entries<Config::kMath>(entries, groups, rows, k)
                                  : load_entries<Config::kMath>(entries, groups, rows, k);
       mbarrier_wait(&tables.empty[at.stage], at.phase ^ 1);
 #pragma unroll
