@@ -2,7 +2,7 @@
 
     taskset -c 0,1 python benchmarks/cpu.py --threads 2
 
-TORCH_CK_CPU picks the instruction set. docs/cpu.md explains the method.
+TORCH_CK_CPU picks the instruction set. docs/performance.md explains the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// Validated calls of mhc_pre and mhc_post. docs/mhc.md has the equations.
+// Validated calls of mhc_pre and mhc_post. docs/api.md has the equations.
 #pragma once
 
 #include <cstdint>

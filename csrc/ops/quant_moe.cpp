@@ -95,6 +95,11 @@ Routing describe_routing(const MoeCall& call, Copies& copies) {
   return routing;
 }
 
+// The two weights may differ in format, and w_format speaks only of those in bytes.
+std::optional<std::string> packed_format(const MoeCall& call, const View& weights) {
+  return weights.dtype == Dtype::kUInt8 ? call.w_format : std::nullopt;
+}
+
 // Preshuffled weights know their sizes only to within their padding.
 struct Sizes {
   int channels;
@@ -110,7 +115,8 @@ Sizes sizes_of(const MoeCall& call) {
              "; expected [E, N, K], or what torch_ck.preshuffle makes of that");
     }
   }
-  const int per_byte = bits_of(operand_format(out, call.out.scale, call.w_format)) == 4 ? 2 : 1;
+  const Format format = operand_format(out, call.out.scale, packed_format(call, out));
+  const int per_byte = bits_of(format) == 4 ? 2 : 1;
   const int64_t row_unit =
       in.rank() == 3 ? 1 : kTileRows * product(in.sizes.subspan(2, in.rank() - 5));
   const int64_t depth_unit = out.rank() == 3 ? 1 : kChunkBytes * per_byte;
@@ -210,7 +216,7 @@ MoeProduct describe_product(const MoeCall& call, const Weights& w, int n, int k,
   View a = call.x;
   a.sizes = no_rows;
   a.strides = strides;
-  const GemmCall gemm{.b_format = w.data.dtype == Dtype::kUInt8 ? call.w_format : std::nullopt,
+  const GemmCall gemm{.b_format = packed_format(call, w.data),
                       .a = a,
                       .b = w.data,
                       .b_scale = w.scale,

@@ -76,9 +76,10 @@ def test_static_input_scales(name, scales, device):
 @pytest.mark.parametrize(
     "inputs", [("e4m3", 128, "e8m0"), ("e5m2", 512, "bf16"), ("int8", 16, "fp32")]
 )
-def test_other_input_groups(inputs, device):
+@pytest.mark.parametrize("name", ["fp8-block", "int4", "mxfp4"])
+def test_other_input_groups(name, inputs, device):
     for tokens in (2, 60):
-        Mixture(tokens=tokens, hidden=1152, inputs=inputs).check(device)
+        MIXTURES[name].but(tokens=tokens, hidden=1152, inputs=inputs).check(device)
 
 
 @pytest.mark.parametrize("name", [*MAIN, "w8-fp8", "nvfp4", "int4-fp16-zeros"])
@@ -312,3 +313,9 @@ def test_e8m0_scales_on_both_sides_of_the_quick_conversion(tokens, device):
     is_finite = problem.run().isfinite()
     assert not is_finite[:, 77].any()
     assert is_finite.sum() == is_finite.numel() - tokens
+
+
+def test_w_format_speaks_only_of_weights_in_bytes(device):
+    problem = MIXTURES["int4"].but(tokens=3).build(device)
+    problem.products["out"] = MIXTURES["w8-fp8"].but(tokens=3).build(device).products["out"]
+    problem.verify(problem.run(w_format="int4"))

@@ -275,6 +275,10 @@ std::vector<Case> moe_cases(const DeviceInfo& device) {
       {.weights = {.format = kFp4},
        .scale = {kE8M0, 0, 5},
        .input = InputFormat{.format = fp8, .k_shift = 6}},
+      // The input's groups are shorter than the weights'.
+      {.weights = {.format = kInt4},
+       .scale = {kBFloat16, 0, 5},
+       .input = InputFormat{.format = kInt8, .k_shift = 4}},
   };
   std::vector<Case> cases;
   const auto add = [&](const MixtureSpec& spec) {

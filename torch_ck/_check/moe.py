@@ -21,7 +21,7 @@ _FORMATS: dict[str, tuple[Any, tuple[int, int], torch.dtype, bool]] = {
 
 def _check(device: torch.device, format: str, tokens: int) -> None:
     dtype, block, scale_dtype, quantizes = _FORMATS[format]
-    (w_in, in_scale), (w_out, out_scale) = quantized = [
+    (w_in, in_scale), (w_out, out_scale) = [
         torch_ck.quantize(
             torch.randn(_EXPERTS, n, k) / k**0.5, dtype, block, scale_dtype=scale_dtype
         )
@@ -47,7 +47,8 @@ def _check(device: torch.device, format: str, tokens: int) -> None:
         q, scale = torch_ck.quantize(values.float(), dtype)
         return torch_ck.dequantize(q, scale).double()
 
-    first, second = (torch_ck.dequantize(q, scale, block).double() for q, scale in quantized)
+    first = torch_ck.dequantize(w_in, in_scale, block).double()
+    second = torch_ck.dequantize(w_out, out_scale, block).double()
     gate, up = (as_input(x) @ first.mT).chunk(2, dim=-1)
     inner = as_input(torch.nn.functional.silu(gate) * up)
     shares = (weights * (ids == torch.arange(_EXPERTS)[:, None, None])).sum(-1, keepdim=True)

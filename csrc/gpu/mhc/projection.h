@@ -1,5 +1,6 @@
 // The first kernel of mhc_pre: one slice of each token's products with phi, and of its squares.
 //
+// Tile: a block takes a run of tokens against all rows of phi, over one slice of K.
 // Tokens go from memory straight to registers, while phi passes through shared memory. Matrix cores
 // see only bfloat16: phi goes as a high and a low part, which keep 15 of its bits or more, and
 // float16 tokens as two parts whose sum is exact. No range or subnormal of float16 then matters.

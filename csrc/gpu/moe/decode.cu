@@ -384,8 +384,7 @@ CK_DEVICE void store_results(const Arguments& args, const Members& members, floa
 
 // kGroup elements of a lane's 16 bytes share a scale.
 template <Math kMath, int kBits, int kGroup>
-CK_KERNEL(kThreads, decode_residents(kArchitecture))
-void decode_kernel(Arguments arguments) {
+CK_DEVICE void decode_block(const Arguments& arguments) {
   const Arguments& args = arguments_in_place(arguments);
   auto& memory = shared<Shared<kMath>>();
   const Format format = args.product.weights.first.b.format;
@@ -437,16 +436,26 @@ void decode_kernel(Arguments arguments) {
   store_results(args, members, kBits == 4 ? kNibbleDivisor<kMath> : 1, sums);
 }
 
+template <Math kMath, int kBits, int kGroup>
+CK_KERNEL(kThreads, decode_residents(kArchitecture))
+void decode_kernel([[maybe_unused]] Arguments arguments) {
+  // No plan asks gfx90a for float16, whose subnormals its matrix cores flush.
+  if constexpr (kMath != Math::kFloat16 || kArchitecture != Architecture::kGfx90a)
+    decode_block<kMath, kBits, kGroup>(arguments);
+}
+
 template <Math kMath>
-auto kernel_for(const GemmProblem& gemm) {
+auto kernel_for(const MoeProduct& product) {
+  const GemmProblem& gemm = product.weights.first;
   if (bits_of(gemm.b.format) == 8) return decode_kernel<kMath, 8, 16>;
-  return gemm.b_scale.k_shift == 4 ? decode_kernel<kMath, 4, 16> : decode_kernel<kMath, 4, 32>;
+  const bool groups_of_16 =
+      gemm.b_scale.k_shift == 4 || (product.input.is_quantized() && product.input.k_shift == 4);
+  return groups_of_16 ? decode_kernel<kMath, 4, 16> : decode_kernel<kMath, 4, 32>;
 }
 
 void launch_product(const Arguments& args, const DeviceInfo& device, void* stream) {
-  const GemmProblem& gemm = args.product.weights.first;
-  launch(args.shape.math == Math::kFloat16 ? kernel_for<Math::kFloat16>(gemm)
-                                           : kernel_for<Math::kBFloat16>(gemm),
+  launch(args.shape.math == Math::kFloat16 ? kernel_for<Math::kFloat16>(args.product)
+                                           : kernel_for<Math::kBFloat16>(args.product),
          {.grid = {args.shape.blocks, args.routing.pairs()},
           .threads = kDecodeWaves * wave_size_of(device.architecture),
           .shared_bytes = args.shape.shared_bytes(),

@@ -55,7 +55,8 @@ CK_DEVICE void activate_piece(const float* sums, const Activation& activation, i
 // Makes a product's input: from x, or with kActivates from the first product's sums.
 template <bool kActivates>
 CK_KERNEL(kThreads, 2)
-void rows_kernel(RowsArguments args) {
+void rows_kernel(RowsArguments arguments) {
+  const RowsArguments& args = arguments_in_place(arguments);
   const Routing& routing = args.routing;
   const int wave = block_id_x() * (kThreads / kWaveSize) + wave_id();
   const int row = wave / args.row_waves;
@@ -85,7 +86,9 @@ void rows_kernel(RowsArguments args) {
     const int first = start + lane_id() * kPieceElements;
     Values values;
     load(first, values);
-    store_piece(values, args.input, args.rows, row, first, args.k, first < args.k, expert, largest);
+    // Read anew, or AMD's compiler holds all that any format needs in scalar registers.
+    const RowsArguments& anew = arguments_in_place(arguments);
+    store_piece(values, anew.input, anew.rows, row, first, args.k, first < args.k, expert, largest);
   }
 }
 

@@ -61,7 +61,7 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
   const InputFormat format{
       .format = kInput, .scale_format = args.next_format.scale_format, .k_shift = 7};
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += kRoundM) {
+  for (int first = 0; first < tile.m; first += kRoundM) {
     Values gates = {};
     Values ups = {};
 #pragma unroll
@@ -76,10 +76,10 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
     args.activation.apply<ApproximateFunctions>(gates, ups);
 
     const int own_token = lane_index() % 4 * 2;
-    if (first + kRoundM > tile.rows || (tile.n_tile + 1) * kHalfN > channels) {
+    if (first + kRoundM > tile.m || (tile.n_tile + 1) * kHalfN > channels) {
 #pragma unroll
       for (int i = 0; i < kRoundSums; ++i) {
-        const bool is_real = first + own_token + i / 4 * 8 + i % 2 < tile.rows &&
+        const bool is_real = first + own_token + i / 4 * 8 + i % 2 < tile.m &&
                              tile.n_tile * kHalfN + own_channel(warp, i / 2 % 2) < channels;
         if (!is_real) gates[i] = 0;
       }
@@ -93,7 +93,7 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
     }
     bar_sync(1, kMathWarps * kWarpSize);
 
-    if (first + 4 * warp >= tile.rows) continue;
+    if (first + 4 * warp >= tile.m) continue;
     const int token = 4 * warp + lane_index() / 8;
     const int piece = lane_index() % 8;
     Values values;
@@ -112,8 +112,8 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
     }
     InputRows rows = args.next_input;
     rows.scale_format = Format::kFloat32;
-    store_piece(values, format, rows, tile.first_row + first + token,
-                tile.n_tile * kHalfN + piece * kPieceElements, channels, first + token < tile.rows);
+    store_piece(values, format, rows, tile.first_m + first + token,
+                tile.n_tile * kHalfN + piece * kPieceElements, channels, first + token < tile.m);
   }
 }
 
@@ -126,17 +126,17 @@ __device__ void store_outputs(const Arguments& args, const Tile& tile, int warp,
   const int own_token = lane_index() % 4 * 2;
   const auto stride = static_cast<uint32_t>(args.out.row_stride) * kBytes;
   uint8_t* const first = static_cast<uint8_t*>(args.out.data) +
-                         uint64_t{stride} * (tile.first_row + own_token) +
+                         uint64_t{stride} * (tile.first_m + own_token) +
                          (tile.n_tile * kTileN + 32 * warp + lane_index() / 4 * 4) * kBytes;
 #pragma unroll
   for (int v = 0; v < kCount / 4; ++v) {
-    if (v % 2 == 0 && 8 * v >= tile.rows) break;
+    if (v % 2 == 0 && 8 * v >= tile.m) break;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const auto value = [&](int part, int r) {
         return finish(sums[part][4 * v + 2 * r + c], terms.of[part][r], unit);
       };
-      if (8 * v + c + own_token >= tile.rows) continue;
+      if (8 * v + c + own_token >= tile.m) continue;
       uint8_t* const address = first + uint64_t{stride} * (8 * v + c);
       if constexpr (kFormat == Format::kFloat32) {
         *reinterpret_cast<float4*>(address) = {value(0, 0), value(0, 1), value(1, 0), value(1, 1)};

@@ -71,7 +71,7 @@ __device__ void list_tiles(const Routing& routing, const int* ends, int tile_m, 
   int entry = sum_before(count);
   for (int e = own.begin; e < own.end; ++e) {
     const ExpertRows rows = {e, first_row(e), ends[e] - first_row(e), entry};
-    for (int left = m_tiles_of(rows.rows, tile_m); left > 0; --left) at.entries[entry++] = rows;
+    for (int left = m_tiles_of(rows.m, tile_m); left > 0; --left) at.entries[entry++] = rows;
   }
   if (thread_id() == kSortThreads - 1) *at.entry_count = entry;
 }

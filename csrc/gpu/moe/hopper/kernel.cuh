@@ -386,7 +386,7 @@ __global__ void __launch_bounds__(kThreads, kMostM == kShortTileM ? 2 : 1)
       for (int i = 0; i < 4; ++i)
         rows[i / 2][i % 2] = PackedRow::of(args, tile, own_row(args, warp, i / 2, i % 2));
       float sums[2][kMostM / 2];
-      multiply<kFamily, kInput>(args, uniform(tile.rows), warp, rows, at, sums);
+      multiply<kFamily, kInput>(args, uniform(tile.m), warp, rows, at, sums);
 
       tile = control().kept[warp];
       more = uniform(int{tile.is_last}) == 0;

@@ -77,11 +77,11 @@ __device__ void load_tokens(const Arguments& args, int warp) {
   Position at;
   Tile tile;
   for (Tiles tiles(args, control().place); tiles.next(tile);) {
-    uint32_t rounds = (tile.rows - own + 7) / 8;
+    uint32_t rounds = (tile.m - own + 7) / 8;
     uint32_t offsets[kRounds];  // scratch memory stays below 4 GB
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      offsets[i] = tile.first_row + own + 8 * i;
+      offsets[i] = tile.first_m + own + 8 * i;
       if (args.token_of_row != nullptr && i < rounds) offsets[i] = args.token_of_row[offsets[i]];
     }
 #pragma unroll
@@ -95,7 +95,7 @@ __device__ void load_tokens(const Arguments& args, int warp) {
       pin(rounds);  // or the compiler keeps a predicate for each
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
-        if (i == 4 && tile.rows <= 32) break;
+        if (i == 4 && tile.m <= 32) break;
         if (i >= rounds) continue;
 #pragma unroll
         for (int box = 0; box < token_boxes(kFamily); ++box) {
@@ -122,7 +122,7 @@ __device__ inline void load_stage_scales(const Arguments& args) {
     int rows[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      rows[i] = tile.first_row + min(lane + kWarpSize * i, tile.rows - 1);
+      rows[i] = tile.first_m + min(lane + kWarpSize * i, tile.m - 1);
       if (args.token_of_row != nullptr) rows[i] = args.token_of_row[rows[i]];
     }
     const auto* weight_scales = reinterpret_cast<const float*>(
@@ -138,7 +138,7 @@ __device__ inline void load_stage_scales(const Arguments& args) {
       }
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
-        if (kWarpSize * i < tile.rows)
+        if (kWarpSize * i < tile.m)
           cp_async_4(&target.tokens[kWarpSize * i + slot], token_scales + rows[i]);
       }
       cp_async_arrive(&control().full[at.stage]);

@@ -29,8 +29,8 @@ inline constexpr int kStagingPitch = kHalfN + 4;
 // An entry for each tile along M. All of an expert's have the same.
 struct alignas(16) ExpertRows {
   int expert;
-  int first_row;
-  int rows;
+  int first_m;
+  int m;
   int first_entry;
 };
 
@@ -61,8 +61,8 @@ struct Arguments {
 
 struct alignas(16) Tile {
   int expert;
-  int first_row;
-  int rows;
+  int first_m;
+  int m;
   uint16_t n_tile;
   bool is_only;  // of its expert along M
   bool is_last;  // of its block
@@ -83,17 +83,17 @@ class Tiles {
   __device__ bool next(Tile& tile) {
     if (index_ >= end_) return false;
     const ExpertRows entry = entry_;
-    const uint32_t m_tiles = m_tiles_of(entry.rows, args_.tile_m);
+    const uint32_t m_tiles = m_tiles_of(entry.m, args_.tile_m);
     const uint32_t within = index_ - entry.first_entry * args_.n_tiles;
     const uint32_t band_start = within / (kBand * args_.n_tiles) * kBand;
     const uint32_t height = min(m_tiles - band_start, kBand);
     const uint32_t in_band = within - band_start * args_.n_tiles;
     const BlockRange units =
-        k_slice(ceil_div(entry.rows, kUnitM), m_tiles, band_start + in_band % height);
+        k_slice(ceil_div(entry.m, kUnitM), m_tiles, band_start + in_band % height);
     index_ += static_cast<int>(gridDim.x);
     tile = {.expert = entry.expert,
-            .first_row = entry.first_row + units.begin * kUnitM,
-            .rows = min(units.end * kUnitM, entry.rows) - units.begin * kUnitM,
+            .first_m = entry.first_m + units.begin * kUnitM,
+            .m = min(units.end * kUnitM, entry.m) - units.begin * kUnitM,
             .n_tile = static_cast<uint16_t>(in_band / height),
             .is_only = m_tiles == 1,
             .is_last = index_ >= end_};
