@@ -29,6 +29,12 @@ struct RowPermutation {
     const uint32_t wave_and_lane = within & ((uint32_t{kTileRows} << log2_waves) - 1);
     return stored_row - within + (wave_and_lane << log2_repeats) + repeat;
   }
+
+  [[nodiscard]] CK_HOST_DEVICE uint32_t stored_row_of(uint32_t column) const {
+    const uint32_t within = column & (run() - 1U);
+    const uint32_t repeat = within & ((1U << log2_repeats) - 1);
+    return column - within + (repeat << (4 + log2_waves)) + (within >> log2_repeats);
+  }
 };
 
 // Rows of K elements in 16-byte chunks. Plain and preshuffled rows differ only in their strides,

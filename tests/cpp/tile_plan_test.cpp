@@ -174,9 +174,55 @@ TEST(TilePlan, TileAndSplitFollowTheShape) {
   EXPECT_EQ(shape_of(kH100.architecture, decode.kernel).m, 16);
   const TilePlan prefill =
       plan_tiles(gemm(4096, 7168, 16384, Format::kE4M3Fnuz, Format::kE4M3Fnuz), kMi300);
-  EXPECT_EQ(prefill.kernel.tile, Tile::kPrefill);
+  EXPECT_EQ(shape_of(kMi300.architecture, prefill.kernel).n(), 256);
   EXPECT_EQ(prefill.workspace_bytes(), 0U);
   EXPECT_GT(plan_tiles(gemm(1, 64, 1 << 20), kH100).slices, 16);
+}
+
+bool is_pipelined(const GemmProblem& problem, const DeviceInfo& device) {
+  return shape_of(device.architecture, plan_tiles(problem, device).kernel).is_pipelined();
+}
+
+TEST(TilePlan, PrefillIsPipelinedOnEveryGpu) {
+  for (const DeviceInfo& device : kDevices) {
+    for (const int m : {64, 512, 4096}) {
+      SCOPED_TRACE(testing::Message() << static_cast<int>(device.architecture) << ", M = " << m);
+      EXPECT_TRUE(is_pipelined(gemm(m, 4096, 7168, Format::kInt8, Format::kInt8), device));
+      GemmProblem int4 = gemm(m, 4096, 7168, Format::kBFloat16, Format::kInt4);
+      int4.b_scale = scale(0, 7);
+      EXPECT_TRUE(is_pipelined(int4, device));
+      if (!has_fp8(device.architecture)) continue;
+      const Format own = format_of(Math::kFp8, device.architecture);
+      GemmProblem fp8 = gemm(m, 4096, 7168, own, own);
+      fp8.a_scale = scale(0, 7);
+      fp8.b_scale = scale(7, 7);
+      EXPECT_TRUE(is_pipelined(fp8, device));
+    }
+  }
+}
+
+TEST(TilePlan, PipelinedLoopsLeaveWhatTheyCannotAddress) {
+  const GemmProblem usual = gemm(4096, 4096, 4096, Format::kInt8, Format::kInt8);
+  GemmProblem problem = usual;
+  problem.a.data += 1;
+  EXPECT_FALSE(is_pipelined(problem, kH100));
+  EXPECT_TRUE(is_pipelined(problem, kMi300));
+  problem = usual;
+  problem.a = plain_operand(kMemory.data(), Format::kInt8, 4096, 1 << 20);
+  EXPECT_FALSE(is_pipelined(problem, kMi300));
+  problem = usual;
+  problem.b_scale = scale(0, kWholeAxis);
+  problem.b_scale.row_stride = 1 << 20;
+  EXPECT_FALSE(is_pipelined(problem, kMi300));
+  EXPECT_FALSE(is_pipelined(gemm(4096, 4096, 112, Format::kInt8, Format::kInt8), kMi300));
+}
+
+TEST(TilePlan, Int8SumsStayInInt32OnlyWhileTheyCannotOverflow) {
+  const auto recipe_at = [](int k) {
+    return recipe_for(gemm(4096, 4096, k, Format::kInt8, Format::kInt8), kMi355);
+  };
+  EXPECT_EQ(recipe_at((1 << 17) - 16), Recipe::kInt8Rows);
+  EXPECT_EQ(recipe_at(1 << 17), Recipe::kInt8);
 }
 
 TEST(TilePlan, BatchInvariantIgnoresTheActivations) {

@@ -11,10 +11,22 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from code_objects import MATRIX, read_kernels
+from code_objects import FULL_WAIT, MATRIX, read_kernels
 
 VECTOR_OR_MEMORY = ("v_", "ds_", "global_", "buffer_", "flat_", "scratch_")
-MOST_PER_MFMA = 3
+LOAD = "global_load"
+# Vector, LDS and memory instructions for each matrix instruction, a little above today's counts.
+MOST_OTHERS = {
+    ("gfx942", "fp8/128x256"): 2.3,
+    ("gfx942", "fp8/192x256"): 2.1,
+    ("gfx942", "int8-rows/192x256"): 0.45,
+    ("gfx942", "w4-bf16/96x256"): 3.0,
+    ("gfx950", "fp8/256x256"): 7.8,
+    ("gfx950", "int8-rows/256x256"): 0.8,
+    ("gfx950", "mxfp8/192x256"): 2.5,
+    ("gfx950", "mxfp4/256x256"): 1.7,
+    ("gfx950", "w4-bf16/128x256"): 4.8,
+}
 OTHER_KERNELS = (
     "reduce_kernel",
     "reduce_experts_kernel",
@@ -87,16 +99,32 @@ def gemm_faults(kernel, loop, row):
     # These would wait on the LDS counter too, and so stall at every barrier.
     if any(op.startswith("flat_") for block in kernel.blocks for op in block.opcodes):
         yield "a pointer of the schedule is not known to be global"
-    if (kernel.target, row["name"]) != ("gfx942", "fp8/prefill"):
-        return
-    if (ratio := others_per_matrix(loop)) > MOST_PER_MFMA:
-        yield f"{ratio:.2f} other instructions for each MFMA; at most {MOST_PER_MFMA} are allowed"
-    # Scales take four bytes at most, so whatever is wider is an operand.
-    loads = [op for op in loop if re.fullmatch(r"(global|buffer|flat)_load_dwordx\d", op)]
-    stages = max(loop.count("s_barrier"), 1)
-    wide = sum(op.endswith("x4") for op in loads)
+    if int(row["stages"]) > 0:
+        yield from pipeline_faults(kernel, loop, row)
+    most = MOST_OTHERS.get((kernel.target, row["name"]), math.inf)
+    if (ratio := others_per_matrix(loop)) > most:
+        yield f"{ratio:.2f} other instructions for each matrix one; at most {most} are allowed"
+
+
+def pipeline_faults(kernel, loop, row):
+    if FULL_WAIT in loop:
+        yield "the main loop waits for all of its loads"
+    if sum("branch" in op for op in loop) != 1:
+        yield "the main loop has a branch inside"
+    if any(re.match(r"v_pk_\w+_f32", op) for op in loop):
+        yield "the main loop has packed fp32 arithmetic, which stalls the matrix cores"
+
+    # A small tile has fewer matrix instructions than loads.
+    most = 1 if int(row["m"]) >= 128 else 4
+    marks = ("L" if op.startswith(LOAD) else " " if op.startswith(MATRIX) else "" for op in loop)
+    order = "".join(marks)
+    if (burst := max(map(len, order.split()), default=0)) > most:
+        yield f"{burst} loads follow each other without a matrix instruction; at most {most} may"
+
+    # Scales take eight bytes at most, so whatever is wider is an operand.
+    wide = sum(op in (f"{LOAD}_dwordx4", f"{LOAD}_b128") for op in loop)
     wide_bytes = wide * 16 * kernel.metadata["max_flat_workgroup_size"]
-    if wide < len(loads) or wide_bytes < stages * int(row["stage_bytes"]):
+    if wide_bytes < int(row["stages"]) * int(row["stage_bytes"]):
         yield "the main loop does not load all weights and activations 16 bytes a lane"
 
 

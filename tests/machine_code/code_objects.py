@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MATRIX = ("v_mfma", "v_wmma")
+# Takes the place of an opcode that waits for every load from global memory.
+FULL_WAIT = "s_wait_for_all_loads"
+ALL_LOADS = r"vmcnt\(0\)|s_wait_loadcnt 0x0\b|s_wait_loadcnt_dscnt 0x\w\w?\b"
 
 
 @dataclass
@@ -86,7 +89,7 @@ def split_blocks(listing):
             labels[label[1]] = len(blocks) - 1
         elif line.startswith("\t"):
             opcode, *operands = line.split()
-            blocks[-1].opcodes.append(opcode)
+            blocks[-1].opcodes.append(FULL_WAIT if re.search(ALL_LOADS, line) else opcode)
             if opcode.startswith(("s_branch", "s_cbranch")):
                 jumps[len(blocks) - 1] = operands[0]
             if opcode.startswith(("s_branch", "s_cbranch", "s_endpgm")):

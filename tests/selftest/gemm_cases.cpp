@@ -42,7 +42,8 @@ class CaseList {
       choose(kernel);
       add_shapes();
       add_every_code();
-      if (kernel.recipe == Recipe::kInt8) add_schedules();
+      if (shape_of(device_.architecture, kernel).is_pipelined()) add_ring_remainders();
+      if (stands_for_all(kernel)) add_schedules();
       if (kernel.recipe == Recipe::kGeneral) add_pairings();
     }
     kernel_.reset();
@@ -55,7 +56,7 @@ class CaseList {
     for (const TileKernel kernel : compiled_kernels(device_.architecture)) {
       choose(kernel);
       add_groups();
-      if (kernel.recipe == Recipe::kInt8) add_routings();
+      if (stands_for_all(kernel)) add_routings();
     }
     kernel_.reset();
     group_shift_ = 7;
@@ -65,6 +66,11 @@ class CaseList {
   }
 
  private:
+  // For the cases that do not depend on the recipe.
+  static bool stands_for_all(TileKernel kernel) {
+    return kernel.recipe == Recipe::kInt8 || kernel == TileKernel{Recipe::kInt8Rows, Tile::k64x128};
+  }
+
   void choose(TileKernel kernel) {
     kernel_ = kernel;
     const RecipeTraits traits = traits_of(kernel.recipe);
@@ -83,6 +89,8 @@ class CaseList {
     group_shift_ = std::countr_zero(static_cast<unsigned>(traits.group));
     // The pipeline takes whole 16-byte chunks of weights.
     least_k_ = kernel.recipe == Recipe::kGeneral ? 6 : 128 / traits.weight_bits;
+    if (traits.scaling == Scaling::kColumn && shape_of(device_.architecture, kernel).is_pipelined())
+      b_formats_ = {kInt4};
     if (traits.scaling == Scaling::kFolded) {
       b_formats_ = {kFp4};
       least_k_ = 96;  // more than one group
@@ -112,6 +120,17 @@ class CaseList {
          .a = {.padding = 16},
          .data = Data::kIntegersWithNan});
     add({.m = 11, .n = 48, .k = 3 * stage + 128, .b = kPreshuffled, .data = Data::kGaussian});
+  }
+
+  // Every count of stages that the ring can leave over, with a short last one and without.
+  void add_ring_remainders() {
+    const TileShape shape = shape_of(device_.architecture, *kernel_);
+    for (int stages = 1; stages <= 2 * shape.stages; ++stages) {
+      add({.m = 3,
+           .n = 40,
+           .k = stages * shape.k() + stages % 3 * least_k_,
+           .b = {.preshuffled = stages % 2 == 0}});
+    }
   }
 
   void add_every_code() {
@@ -350,14 +369,27 @@ class CaseList {
     }
   }
 
+  // A pipelined loop needs a whole stage of K, and on NVIDIA aligned activations.
+  void fit_to_kernel(GemmSpec& spec) const {
+    if (!kernel_) return;
+    const TileShape shape = shape_of(device_.architecture, *kernel_);
+    if (!shape.is_pipelined()) return;
+    if (spec.k < shape.k()) spec.k += shape.k();
+    if (is_nvidia(device_.architecture)) {
+      spec.a.offset = 0;
+      spec.a.padding = round_up(spec.a.padding, kChunkBytes);
+    }
+  }
+
   GemmSpec draw(const GemmSpec& spec) { return draw(spec, next_a_format(), next_b_format()); }
 
   GemmSpec draw(GemmSpec spec, Format a, Format b) {
     spec.kernel = kernel_;
     spec.a.format = a;
     spec.b.format = b;
+    fit_to_kernel(spec);
     if (bits_of(b) == 16 && spec.b.preshuffled) spec.b = {.format = b};
-    for (int attempt = 0; attempt < 10000; ++attempt) {
+    for (int attempt = 0; attempt < 1000000; ++attempt) {
       draw_rest(spec);
       if (is_runnable(spec, device_.architecture)) return spec;
     }
@@ -386,6 +418,7 @@ class CaseList {
       spec.b = shape.b;
       spec.b.format = mode.b.format;
       spec.split_k = shape.split_k;
+      fit_to_kernel(spec);
     }
     add_case("grouped list", list);
   }

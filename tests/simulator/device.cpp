@@ -14,8 +14,10 @@ constexpr std::align_val_t kAlignment{256};
 }  // namespace
 
 const DeviceInfo& device_info(int /*device*/) {
-  static constexpr DeviceInfo kDevice = {.architecture = Architecture::SIMULATED_ARCHITECTURE,
-                                         .processors = 6};
+  static constexpr DeviceInfo kDevice = {
+      .architecture = Architecture::SIMULATED_ARCHITECTURE,
+      .processors = 6,
+      .dies = Architecture::SIMULATED_ARCHITECTURE == Architecture::kGfx942 ? 6 : 8};
   return kDevice;
 }
 

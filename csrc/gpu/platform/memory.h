@@ -1,12 +1,32 @@
-// Hints about global memory, none of which changes a result. Each platform supplies:
+// Loads, and hints about them, for main loops. Each platform supplies:
 //
 //   pinned(value)                keeps an address or a number in registers through a loop
 //   load_streaming<n>(address)   loads n words that will not be needed again
 //   prefetch_l2(address, bytes)  may come before wait_for_prior_kernel(); both are multiples of 16
+//   load_element(uniform, offset, bytes)  an aligned element of 1, 2 or 4 bytes; on AMD without a
+//   branch offset_from(uniform, offset) the cheapest sum of a wave's address and a lane's offset
+//
+// The functions declared here are one vendor's alone. Both compilers must parse both main loops.
 #pragma once
 
 #ifdef __HIP__
 #include "gpu/platform/amd/memory.h"
+
+namespace torch_ck::gpu {
+__attribute__((device)) void cp_async(void* to, const uint8_t* from, bool wanted);
+__attribute__((device)) void cp_async_or_zeros(void* to, const uint8_t* from, bool exists);
+__attribute__((device)) void cp_async_commit_group();
+template <int kPending>
+__attribute__((device)) void cp_async_wait_group();
+__attribute__((device)) Words<4> ldmatrix_x4(const void* chunk);
+}  // namespace torch_ck::gpu
 #else
 #include "gpu/platform/nvidia/memory.h"
+
+namespace torch_ck::gpu {
+template <typename T>
+CK_DEVICE void pin_here(T& /*value*/) {}
+template <typename T, int kCount>
+CK_DEVICE void pin_sums(T (& /*sums*/)[kCount]) {}
+}  // namespace torch_ck::gpu
 #endif

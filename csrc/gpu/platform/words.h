@@ -39,6 +39,12 @@ inline constexpr bool kLoadsAnyAddress = true;
 inline constexpr bool kLoadsAnyAddress = false;
 #endif
 
+// An element on its way from memory. Working on it is what waits for the load.
+struct LoadedElement {
+  uint32_t word;
+  uint32_t shift;  // to the right and modulo 32, which brings the element to the low bits
+};
+
 // One load of up to 16 bytes, which must be aligned unless kLoadsAnyAddress.
 template <typename T>
 CK_DEVICE T load_whole(const uint8_t* address) {
@@ -73,19 +79,26 @@ CK_DEVICE Words<kCount> load_bytes(const uint8_t* address, int bytes) {
   return result;
 }
 
+// A chunk that moves in one instruction. Clang would split a plain one along the uses of its words.
 #ifdef __HIP__
 template <typename T, int kCount>
 using Vector __attribute__((ext_vector_type(kCount))) = T;
+using WholeChunk = Vector<uint32_t, 4>;
+#else
+using WholeChunk = Chunk;
 #endif
 
-// One instruction. Clang would split a plain copy along the uses of its words.
+CK_DEVICE Chunk words_of(const WholeChunk& chunk) {
+  return {chunk[0], chunk[1], chunk[2], chunk[3]};
+}
+
 CK_DEVICE Chunk read_chunk(const Chunk& chunk) {
-#ifdef __HIP__
-  const auto vector = *reinterpret_cast<const Vector<uint32_t, 4>*>(&chunk);
-  return {vector[0], vector[1], vector[2], vector[3]};
-#else
-  return chunk;
-#endif
+  const auto whole = *reinterpret_cast<const WholeChunk*>(&chunk);
+  return words_of(whole);
+}
+
+CK_DEVICE void write_chunk(Chunk& to, const Chunk& chunk) {
+  *reinterpret_cast<WholeChunk*>(&to) = WholeChunk{chunk[0], chunk[1], chunk[2], chunk[3]};
 }
 
 }  // namespace torch_ck::gpu

@@ -19,7 +19,7 @@ struct Config {
   static constexpr bool kWidensToFp8 = kMathBits == 8 && kWeightBits == 4;
   static constexpr bool kWidensActivations = kActivationBits < kMathBits;
   static constexpr bool kHasTokenScales =
-      kScaling != Scaling::kColumn && kScaling != Scaling::kFolded;
+      kScaling != Scaling::kNone && kScaling != Scaling::kColumn && kScaling != Scaling::kFolded;
   static constexpr bool kHasZeros = kWidensNibbles && kScaling != Scaling::kFolded;
   static constexpr bool kTakesFp8Scales =
       traits_of(kRecipe).takes_fp8_scales() && has_fp8(kArchitecture);
@@ -27,10 +27,13 @@ struct Config {
 
   static constexpr int kTileM = kShape.m;
   static constexpr int kTileN = kShape.n();
-  static constexpr int kFragmentsM = kTileM / Lanes::kTokens;
+  static constexpr int kWaveM = kTileM / kShape.waves_m;
+  static constexpr int kFragmentsM = kWaveM / Lanes::kTokens;
   static constexpr int kFragmentsN = kShape.fragments_n;
   static constexpr int kWavesN = kShape.waves_n;
   static constexpr int kWavesK = kShape.waves_k;
+  static constexpr int kWavesM = kShape.waves_m;
+  static constexpr int kStages = kShape.stages;
   static constexpr int kThreads = kShape.waves() * kWaveSize;
   static constexpr int kDepth = kShape.depth;
   static constexpr int kTileK = kShape.k();
@@ -60,6 +63,9 @@ struct Config {
 
   static CK_DEVICE int wave_n() { return wave_id() & (kWavesN - 1); }
   static CK_DEVICE int wave_k() { return kWavesK == 1 ? 0 : wave_id() / kWavesN; }
+  static CK_DEVICE int first_wave_token() {
+    return kWavesM == 1 ? 0 : wave_id() / kWavesN * kWaveM;
+  }
   static CK_DEVICE int first_wave_column() { return wave_n() * kFragmentsN * kTileRows; }
 };
 

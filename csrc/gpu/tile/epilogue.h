@@ -27,11 +27,12 @@ struct alignas(16) EpilogueTerms {
   float values[kCount];              // the tokens' scales come first
   Words<sizeof(KeptWork) / 4> kept;  // shared memory takes no type with a constructor
 
-  // A barrier must follow. `scales_applied` says that the main loop applies every scale.
-  CK_DEVICE void fill(const GemmProblem& problem, const Work& work, int threads,
-                      bool scales_applied = false) {
+  // A barrier must follow. `order` is that of the tile's columns. `scales_applied` says that the
+  // main loop applies every scale.
+  CK_DEVICE void fill(const GemmProblem& problem, const Work& work, RowPermutation order,
+                      int threads, bool scales_applied = false) {
     if (kKeepsWork && thread_id() == 0) {
-      kept = bit_cast<decltype(kept)>(KeptWork{work, problem.b.permutation});
+      kept = bit_cast<decltype(kept)>(KeptWork{work, order});
     }
 #pragma unroll 1
     for (int first = wave_id() * kWaveSize; first < kCount; first += threads) {
@@ -55,7 +56,7 @@ struct alignas(16) EpilogueTerms {
       const int i = first + lane_id();
       const uint32_t index =
           is_token ? row_of_token(work, i)
-                   : clamped_column(problem.b, work, i - (is_bias ? kBiases : kColumnScales));
+                   : clamped_column(order, work, i - (is_bias ? kBiases : kColumnScales));
       const float outer = is_token || is_bias ? kNoScale : outer_scale_of(problem, index);
       values[i] = source.at(static_cast<int>(index), 0, is_bias ? kNoBias : kNoScale) * outer;
     }
@@ -101,10 +102,10 @@ struct TokenSums {
   float value[kFragmentsN * Lanes::kRun];
 };
 
-// A lane's results for all of its tokens.
-template <int kTileM, int kFragmentsN>
+// A lane's results for all of its tokens. Its columns come in runs of kRun consecutive ones.
+template <int kWaveM, int kFragmentsN, int kRun = Lanes::kRun>
 struct WaveSums {
-  static constexpr int kLaneTokens = kTileM / Lanes::kTokens * Lanes::kResultTokens;
+  static constexpr int kLaneTokens = kWaveM / Lanes::kTokens * Lanes::kResultTokens;
   static constexpr int kLaneColumns = kFragmentsN * Lanes::kRun;
 
   TokenSums<kFragmentsN> tokens[kLaneTokens];
@@ -120,28 +121,30 @@ struct WaveSums {
     sum = __builtin_fmaf(partial, scale, sum);
   }
 
-  // `first_column` is the wave's, within the block.
-  template <int kTileN, bool kKeepsWork>
+  // `first_column` and `first_token` are the wave's, within the tile.
+  template <int kTileM, int kTileN, bool kKeepsWork>
   CK_DEVICE void store(const EpilogueTerms<kTileM, kTileN, kKeepsWork>& terms,
-                       RowPermutation permutation, Work work, int first_column) {
+                       RowPermutation permutation, Work work, int first_column,
+                       int first_token = 0) {
     if constexpr (kKeepsWork) {
       const auto kept = bit_cast<KeptWork>(terms.kept);
       work = kept.work;
       work.out.data = in_global_memory(work.out.data);
       permutation = kept.permutation;
     }
-    first_column += Lanes::result_row();
-    apply(terms, first_column);
+    first_column += Lanes::result_row() * (kRun / Lanes::kRun);
+    apply(terms, first_column, first_token);
+    work.first_token += first_token;
     const TileOrder order{permutation};
     const uint32_t position = work.first_column + first_column;
     const int bytes = size_of(work.out.format);
     const bool vectors_fit =
         order.column(position + column_of(kLaneColumns - 1)) < work.column_end &&
         is_aligned(work.out.data, 16) && work.out.row_stride * bytes % 16 == 0;
-    if (vectors_fit && permutation.log2_repeats < kFragmentsN) {
+    if (vectors_fit && permutation.log2_repeats < kRuns) {
       // One choice for all stores. A decode tile would spend longer on branches than on storing.
       const auto store_as = [&](Format format) {
-        if (kFragmentsN == 2 && !permutation.is_identity()) {
+        if (kRuns == 2 && !permutation.is_identity()) {
           store_wide(work, format, order.column(position), true);
         } else {
           store_wide(work, format, order.column(position), false);
@@ -160,20 +163,20 @@ struct WaveSums {
   }
 
  private:
+  static constexpr int kRuns = kLaneColumns / kRun;
+
   static CK_DEVICE int token_of(int index) {
     return index / Lanes::kResultTokens * Lanes::kTokens + Lanes::result_token() +
            index % Lanes::kResultTokens;
   }
 
-  static CK_DEVICE int column_of(int index) {
-    return index / Lanes::kRun * kTileRows + index % Lanes::kRun;
-  }
+  static CK_DEVICE int column_of(int index) { return index / kRun * kTileRows + index % kRun; }
 
   template <typename Terms>
-  CK_DEVICE void apply(const Terms& terms, int first_column) {
+  CK_DEVICE void apply(const Terms& terms, int first_column, int first_token) {
 #pragma unroll
     for (int t = 0; t < kLaneTokens; ++t) {
-      const float token_scale = terms.values[token_of(t)];
+      const float token_scale = terms.values[first_token + token_of(t)];
 #pragma unroll
       for (int r = 0; r < kLaneColumns; ++r) {
         const float* column = terms.values + first_column + column_of(r);
@@ -184,11 +187,10 @@ struct WaveSums {
     }
   }
 
-  // Each fragment gives a lane one run of columns. With two repeats of permuteN, two fragments
-  // interleave into one run of twice the length.
+  // With two repeats of permuteN, two runs interleave into one of twice the length.
   CK_DEVICE void store_wide(const Work& work, Format format, uint32_t column,
                             bool interleaved) const {
-    static_assert(kFragmentsN <= 2);
+    static_assert(kRuns <= 2);
     const Output& out = work.out;
     const int bytes = size_of(format);
     const uint32_t first_token = work.first_token + token_of(0);
@@ -200,20 +202,19 @@ struct WaveSums {
       if (first_token + step >= work.token_end) break;
       uint8_t* const address = first + step * out.row_stride * bytes;
       const auto& values = tokens[t].value;
-      if (kFragmentsN == 2 && interleaved) {
+      if (kRuns == 2 && interleaved) {
         float run[kLaneColumns];
 #pragma unroll
-        for (int i = 0; i < kLaneColumns; ++i)
-          run[i] = values[i % kFragmentsN * Lanes::kRun + i / kFragmentsN];
+        for (int i = 0; i < kLaneColumns; ++i) run[i] = values[i % kRuns * kRun + i / kRuns];
         store_vectors(address, format, run);
         continue;
       }
 #pragma unroll
-      for (int fn = 0; fn < kFragmentsN; ++fn) {
-        float run[Lanes::kRun];
+      for (int r = 0; r < kRuns; ++r) {
+        float run[kRun];
 #pragma unroll
-        for (int i = 0; i < Lanes::kRun; ++i) run[i] = values[fn * Lanes::kRun + i];
-        store_vectors(address + fn * kTileRows * bytes, format, run);
+        for (int i = 0; i < kRun; ++i) run[i] = values[r * kRun + i];
+        store_vectors(address + r * kTileRows * bytes, format, run);
       }
     }
   }

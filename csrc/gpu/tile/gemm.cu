@@ -2,12 +2,10 @@
 #include "gpu/tile/gemm.h"
 
 #include <array>
-#include <type_traits>
 #include <utility>
 
 #include "gpu/platform/runtime.h"
-#include "gpu/tile/double_buffered/loop.h"
-#include "gpu/tile/general.h"
+#include "gpu/tile/block.h"
 #include "gpu/tile/launches.h"
 #include "gpu/tile/reduce.h"
 #include "gpu/tile/tile.h"
@@ -25,41 +23,6 @@ struct OnThisGpu {
   static constexpr int kThreads = kShape.waves() * kWaveSize;
   static constexpr int kResident = kShape.resident;
 };
-
-template <Recipe kRecipe, TileShape kShape>
-using MainLoop = std::conditional_t<kRecipe == Recipe::kGeneral, GeneralLoop<kShape>,
-                                    DoubleBufferedLoop<Config<kRecipe, kShape>>>;
-
-template <Recipe kRecipe, TileShape kShape>
-CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
-  const Job job = Scheduler<kShape>::job_of(schedule, task);
-  Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
-  work.a_rows = schedule.experts.a_rows;
-
-  MainLoop<kRecipe, kShape> loop(job.problem, work);
-  loop.start();
-  // AMD lacks the scalar registers to hold all of the problem, so it is read once more.
-  loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
-}
-
-// A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up
-// out of a plain loop over tasks, which costs the main loop 20 registers. They hoist nothing out of
-// a loop with two entries, hence the jump into its middle.
-template <Recipe kRecipe, TileShape kShape>
-CK_DEVICE void run_tasks(const Schedule& schedule) {
-  Task task = Scheduler<kShape>::dense_task(arguments_in_place(schedule).job.panel);
-  uint32_t index = block_id_x();
-  if (arguments_in_place(schedule).blocks == 0) goto run;
-  wait_for_prior_kernel();
-find:
-  if (!Scheduler<kShape>::find_task(arguments_in_place(schedule), index, task)) return;
-run:
-  run_task<kRecipe, kShape>(arguments_in_place(schedule), task);
-  if (const uint32_t blocks = arguments_in_place(schedule).blocks; blocks != 0) {
-    index += blocks;
-    goto find;
-  }
-}
 
 // One library may serve several GPUs, so a kernel that this one lacks exists, but is empty.
 template <Recipe kRecipe, Tile kTile>
@@ -106,7 +69,7 @@ void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& s
   launch(find_kernel(kernel, std::make_index_sequence<size_t{kRecipeCount} * kTileCount>()),
          {.grid = grid,
           .threads = shape.waves() * wave_size_of(architecture),
-          .shared_bytes = shape.shared_bytes,
+          .shared_bytes = dynamic_shared_bytes(architecture, kernel.recipe, shape),
           .stream = stream,
           .dependent = true},
          schedule);
@@ -114,7 +77,7 @@ void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& s
 
 void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream) {
-  for_each_panel(plan, problem, device.architecture, workspace, [&](Panel panel) {
+  for_each_panel(plan, problem, device, workspace, [&](Panel panel) {
     for (; panel.first_slice < panel.slices; panel.first_slice += kMostSlicesInALaunch) {
       const Grid grid{.x = static_cast<int>(panel.tiles_m * panel.tiles_n),
                       .y = lesser(panel.slices - panel.first_slice, kMostSlicesInALaunch)};

@@ -121,7 +121,8 @@ class GeneralLoop {
       const uint8_t* data =
           is_weight ? weight_row(operand, work, row) : operand.data + a_row * operand.row_stride;
       const Step codes = load_step(operand, data, k, elements);
-      const auto index = static_cast<int>(is_weight ? clamped_column(operand, work, row) : a_row);
+      const auto index =
+          static_cast<int>(is_weight ? clamped_column(operand.permutation, work, row) : a_row);
       const auto group_k = static_cast<int>(k);
       side.scales[step][row] = scale.varies_along_k() ? scale.at(index, group_k, 1) : 1.0F;
       uint32_t zero = kInt4DefaultZero;
@@ -177,7 +178,7 @@ class GeneralLoop {
     wait_for_prior_kernel();
     if (thread_id() < kSide)
       shared<Shared>().a_rows[thread_id()] = row_of_token(work_, thread_id());
-    shared<Shared>().terms.fill(problem_, work_, kThreads);
+    shared<Shared>().terms.fill(problem_, work_, problem_.b.permutation, kThreads);
   }
 
   CK_DEVICE void run(const GemmProblem& problem) const {

@@ -81,13 +81,13 @@ void reduce_list_kernel(const ListTable list) {
 
 // The workspace holds the partial sums, and then the entries.
 void run_launch(const ListLaunch& plan, std::span<const GemmProblem> problems,
-                Architecture architecture, uint8_t* workspace, void* stream) {
+                const DeviceInfo& device, uint8_t* workspace, void* stream) {
   auto* const table = reinterpret_cast<ListEntry*>(workspace + plan.partial_bytes());
   ListTable list{.entries = table};
   uint32_t reductions = 0;
   EntryPacket packet{.destination = table};
   for (const auto& [index, tiles] : plan.members) {
-    for_each_panel(tiles, problems[index], architecture, workspace, [&, i = index](Panel panel) {
+    for_each_panel(tiles, problems[index], device, workspace, [&, i = index](Panel panel) {
       packet.entries[packet.count++] = {{problems[i], panel}, list.tasks, reductions};
       list.tasks += panel.tiles_m * panel.tiles_n * panel.slices;
       if (panel.slices > 1) reductions += reduce_blocks(panel);
@@ -103,7 +103,7 @@ void run_launch(const ListLaunch& plan, std::span<const GemmProblem> problems,
   }
 
   const uint32_t blocks = lesser<uint32_t>(list.tasks, plan.most_blocks);
-  launch_gemm(plan.members.front().plan.kernel, architecture,
+  launch_gemm(plan.members.front().plan.kernel, device.architecture,
               {.job = packet.entries[0].job, .blocks = blocks, .list = list},
               {.x = static_cast<int>(blocks)}, stream);
   if (reductions != 0) launch(reduce_list_kernel, reduce_launch(reductions, stream), list);
@@ -115,7 +115,7 @@ void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const Devi
               void* workspace, void* stream) {
   const GemmProblem& first = problem.first;
   const Experts experts{problem.offsets, problem.experts, problem.strides, problem.a_rows};
-  for_each_panel(plan.tiles, first, device.architecture, workspace, [&](const Panel& panel) {
+  for_each_panel(plan.tiles, first, device, workspace, [&](const Panel& panel) {
     const Schedule schedule{
         .job = {first, panel}, .blocks = static_cast<uint32_t>(plan.blocks), .experts = experts};
     launch_gemm(plan.tiles.kernel, device.architecture, schedule, {.x = plan.blocks}, stream);
@@ -152,7 +152,7 @@ void run_plan(const ListPlan& plan, std::span<const GemmProblem> problems, const
     if (one.members.size() == 1) {
       run_plan(one.members[0].plan, problems[one.members[0].index], device, workspace, stream);
     } else {
-      run_launch(one, problems, device.architecture, static_cast<uint8_t*>(workspace), stream);
+      run_launch(one, problems, device, static_cast<uint8_t*>(workspace), stream);
     }
   }
 }

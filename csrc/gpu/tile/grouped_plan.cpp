@@ -66,7 +66,7 @@ GroupedPlan grouped_like(const TilePlan& dense, const GroupedProblem& problem,
 using Indices = std::vector<size_t>;
 using Members = std::vector<ListLaunch::Member>;
 
-// Every recipe has a medium tile.
+// A medium tile takes all that its recipe does.
 bool takes(Recipe recipe, const GemmProblem& problem, const DeviceInfo& device) {
   return can_run({recipe, Tile::kMedium}, problem, device.architecture);
 }
@@ -118,7 +118,10 @@ TileKernel common_kernel(std::span<const GemmProblem> problems, Indices group,
   if (own_recipe(dense, device) != own_recipe(first, device)) dense.k = first.k;
   dense.n = static_cast<int>(std::clamp(total / column_cost(dense), 1.0, kLargestSize));
   dense.split_k = 0;
-  return plan_tiles(dense, device).kernel;
+  const TileKernel kernel = plan_tiles(dense, device).kernel;
+  const auto runs = [&](size_t i) { return can_run(kernel, problems[i], device.architecture); };
+  return std::ranges::all_of(group, runs) ? kernel
+                                          : TileKernel{own_recipe(first, device), Tile::kMedium};
 }
 
 int64_t tiles_of(const GemmProblem& problem, const TileShape& shape) {

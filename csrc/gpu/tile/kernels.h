@@ -37,6 +37,7 @@ inline constexpr Set kAll = kNvidia | kCdna | kRdna;
 
 // How the main loop applies scales that vary along K. The others wait for the epilogue.
 enum class Scaling : uint8_t {
+  kNone,           // none does, and the sums stay in int32
   kTokenAndBlock,  // one for each token, and one for each block of 16 columns or more
   kTokenAndColumn,
   kColumn,    // the activations' scale does not vary
@@ -50,6 +51,7 @@ enum class Recipe : uint8_t {
   kFp8,
   kFp8RowGroups,
   kBf8,
+  kInt8Rows,
   kInt8,
   kMxFp8,
   kMxFp4,
@@ -106,6 +108,7 @@ inline constexpr auto kRecipes = [] {
       {"fp8",            kFp8,       8,  8, kTokenAndBlock,  128, kWithFp8},
       {"fp8-row-groups", kFp8,       8,  8, kTokenAndColumn, 128, kWithFp8},
       {"bf8",            kBf8,       8,  8, kTokenAndColumn, 128, kWithFp8},
+      {"int8-rows",      kInt8,      8,  8, kNone,           128, kAll},
       {"int8",           kInt8,      8,  8, kTokenAndBlock,  128, kAll},
       {"mxfp8",          kFp8,       8,  8, kHardware,        32, kGfx950 | kGfx1250},
       {"mxfp4",          kFp4,       4,  4, kHardware,        32, kGfx950 | kGfx1250},
@@ -132,10 +135,31 @@ constexpr RecipeTraits traits_of(Recipe recipe) { return kRecipes[static_cast<si
 
 // ---- Tiles
 
-enum class Tile : uint8_t { kNarrow, kDecode, kMedium, kPrefill };
+// The first four run the double-buffered loop, and the rest a pipelined one.
+enum class Tile : uint8_t {
+  kNarrow,
+  kDecode,
+  kMedium,
+  kPrefill,
+  k32x128,
+  k64x128,
+  k96x128,
+  k128x128,
+  k64x256,
+  k96x256,
+  k128x256,
+  k192x256,
+  k256x256
+};
 
-inline constexpr std::array kTileNames = {"narrow", "decode", "medium", "prefill"};
+inline constexpr std::array kTileNames = {"narrow",  "decode",  "medium",  "prefill", "32x128",
+                                          "64x128",  "96x128",  "128x128", "64x256",  "96x256",
+                                          "128x256", "192x256", "256x256"};
 inline constexpr int kTileCount = kTileNames.size();
+
+// The pipelined loops take weight scales of the kind kTokenAndBlock for blocks of this many
+// columns.
+inline constexpr int kLeastScaleBlock = 32;
 
 struct TileKernel {
   Recipe recipe = Recipe::kGeneral;
@@ -145,19 +169,22 @@ struct TileKernel {
 };
 
 // A block computes m x n() outputs, k() elements of K to a stage. Its waves lie side by side along
-// N and along K, and each takes all of the tile's tokens.
+// N, and along K or M.
 struct TileShape {
   int m;
   int fragments_n;  // of 16 columns, for each wave
   int waves_n;
   int waves_k;
-  int depth;             // the elements of K that one wave takes in one stage
-  int resident;          // the blocks that a processor's registers must hold
-  int shared_bytes = 0;  // of dynamic shared memory
+  int depth;       // the elements of K that one wave takes in one stage
+  int resident;    // the blocks that a processor's registers must hold
+  int stages = 0;  // in the ring of a pipelined loop; 0 selects the double-buffered one
+  int waves_m = 1;
+  int spare_bytes = 0;  // of shared memory that a block holds without using it
 
   [[nodiscard]] CK_HOST_DEVICE constexpr int n() const { return kTileRows * fragments_n * waves_n; }
   [[nodiscard]] CK_HOST_DEVICE constexpr int k() const { return waves_k * depth; }
-  [[nodiscard]] CK_HOST_DEVICE constexpr int waves() const { return waves_n * waves_k; }
+  [[nodiscard]] CK_HOST_DEVICE constexpr int waves() const { return waves_m * waves_n * waves_k; }
+  [[nodiscard]] CK_HOST_DEVICE constexpr bool is_pipelined() const { return stages != 0; }
 };
 
 struct TileEntry {
@@ -178,14 +205,17 @@ inline constexpr auto kTiles = [] {
   constexpr Set k8Bit = set_of(kFp8, kInt8);
   constexpr Set kMx = set_of(kMxFp8, kMxFp4);
   constexpr Set kNative = k8Bit | kMx | set_of(kFp8RowGroups, kBf8, kW4Fp8);
-  constexpr Set kWidened = ~kNative & ~set_of(kGeneral);
+  constexpr Set kWidened = ~kNative & ~set_of(kInt8Rows, kGeneral);
   constexpr Set kW4A16 = set_of(kW4Bf16, kW4F16);
   constexpr Set kW8A16 = set_of(kW8Bf16, kW8F16);
   constexpr Set kW4 = kW4A16 | set_of(kW4A8);
+  constexpr Set kFp8Blocks = set_of(kFp8);
+  constexpr Set kInt8Blocks = set_of(kInt8);
+  constexpr Set kPipelined8 = set_of(kFp8, kInt8Rows);
   constexpr Set kW8 = kW8A16 | set_of(kW8A8);
-  // Unused. An H100 would fit three blocks of eight tokens on an SM, and under dependent launch it
+  // An H100 would fit three blocks of eight tokens on an SM, and under dependent launch it
   // crowds some SMs with them while others stand idle.
-  constexpr int kSpacer = 65'000;
+  constexpr int kSpare = 65'000;
   // clang-format off
   return std::to_array<TileEntry>({
       // tile    recipes                         GPUs        M  frag. waves  depth  resident
@@ -193,7 +223,7 @@ inline constexpr auto kTiles = [] {
       {kNarrow,  k8Bit,                          kGfx11,   { 16, 1,    2, 4,  64,   2}},
       {kNarrow,  k8Bit,                          kAll,     { 16, 1,    2, 4, 128,   2}},
       // Only NVIDIA's instructions take as few as eight tokens.
-      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kSm90,    {  8, 2,    4, 1, 256,   2, kSpacer}},
+      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kSm90,    {  8, 2,    4, 1, 256,   2, 0, 1, kSpare}},
       {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kNvidia,  {  8, 2,    4, 1, 256,   2}},
 
       {kDecode,  kNative,                        kGfx11,   { 16, 2,    2, 2,  64,   3}},
@@ -216,15 +246,51 @@ inline constexpr auto kTiles = [] {
       {kMedium,  set_of(kGeneral),               kNvidia,  { 64, 1,    4, 1,  64,   4}},
       {kMedium,  set_of(kGeneral),               kAll,     { 64, 1,    4, 1,  64,   1}},
 
-      {kPrefill, k8Bit | kMx,                    kGfx1250, {128, 1,   16, 1, 128,   1}},
-      {kPrefill, k8Bit,                          kGfx11,   {128, 2,    8, 1,  32,   1}},
-      {kPrefill, k8Bit,                          kGfx12,   {128, 2,    8, 1,  64,   1}},
-      {kPrefill, k8Bit | kMx,                    kAll,     {128, 2,    8, 1, 128,   1}},
-      {kPrefill, kW4 | kW8,                      kGfx950,  {128, 2,    8, 1, 128,   1}},
-      {kPrefill, kW4 | kW8,                      kCdna,    {128, 2,    8, 1,  64,   1}},
+      {kPrefill, kW8 | set_of(kW4A8),            kGfx950,  {128, 2,    8, 1, 128,   1}},
+      {kPrefill, kW8 | set_of(kW4A8),            kCdna,    {128, 2,    8, 1,  64,   1}},
       {kPrefill, set_of(kMxFp4Bf16, kW4Bf16Fine), kCdna,   {128, 2,    8, 1,  64,   1}},
-      {kPrefill, kW4,                            kRdna,    {128, 1,   16, 1,  64,   1}},
+      {kPrefill, set_of(kW4A8),                  kRdna,    {128, 1,   16, 1,  64,   1}},
       {kPrefill, kW8,                   kGfx12 | kGfx1250, {128, 1,   16, 1,  64,   1}},
+
+      // The pipelined loops.                                               stages, waves M
+      {k32x128,  set_of(kMxFp4),                 kGfx950,  { 32, 2,    4, 1, 256,   2,  4}},
+      {k64x128,  set_of(kMxFp4),                 kGfx950,  { 64, 2,    4, 1, 256,   2,  4}},
+      {k128x128, set_of(kMxFp4),                 kGfx950,  {128, 2,    4, 1, 256,   2,  2}},
+      {k128x256, set_of(kMxFp4),                 kGfx950,  {128, 2,    8, 1, 256,   1,  2}},
+      {k256x256, set_of(kMxFp4),                 kGfx950,  {256, 2,    8, 1, 256,   1,  2}},
+      {k32x128,  kPipelined8 | kMx,              kCdna,    { 32, 2,    4, 1, 128,   2,  4}},
+      {k64x128,  kPipelined8 | kMx,              kCdna,    { 64, 2,    4, 1, 128,   2,  4}},
+      {k96x128,  kFp8Blocks,                     kCdna,    { 96, 2,    4, 1, 128,   2,  4}},
+      {k128x128, kPipelined8 | kMx,              kGfx950,  {128, 2,    4, 1, 128,   2,  2}},
+      {k128x128, kPipelined8,                    kCdna,    {128, 2,    4, 1, 128,   1,  2}},
+      {k128x256, kPipelined8 | kMx | kInt8Blocks, kCdna,   {128, 2,    8, 1, 128,   1,  2}},
+      {k192x256, set_of(kFp8, kMxFp8),           kCdna,    {192, 2,    8, 1, 128,   1,  2}},
+      {k192x256, kPipelined8,         kGfx90a | kGfx942,   {192, 2,    8, 1, 128,   1,  2}},
+      {k256x256, kPipelined8,                    kGfx950,  {256, 2,    8, 1, 128,   1,  2}},
+      {k32x128,  kW4A16,                         kCdna,    { 32, 2,    4, 1, 128,   2,  4}},
+      {k64x256,  kW4A16,                         kCdna,    { 64, 2,    8, 1, 128,   1,  2}},
+      // Two buffers of 128 tokens would take all of 64 KB.
+      {k96x256,  kW4A16,              kGfx90a | kGfx942,   { 96, 2,    8, 1, 128,   1,  2}},
+      {k128x256, kW4A16,                         kGfx950,  {128, 2,    8, 1, 128,   1,  2}},
+
+      {k64x128,  set_of(kMxFp4),                 kGfx1250, { 64, 1,    8, 1, 256,   2,  2}},
+      {k128x256, set_of(kMxFp4),                 kGfx1250, {128, 1,   16, 1, 256,   1,  2}},
+      {k64x128,  kPipelined8 | kMx | kW4A16,     kRdna,    { 64, 1,    8, 1, 128,   2,  2}},
+      {k96x256,  kW4A16,                         kRdna,    { 96, 1,   16, 1, 128,   1,  2}},
+      {k128x256, set_of(kInt8Rows),      kGfx11 | kGfx12,  {128, 2,    8, 1,  64,   1,  2}},
+      {k128x256, kPipelined8 | kMx | kInt8Blocks, kRdna,   {128, 1,   16, 1, 128,   1,  2}},
+
+      // Other NVIDIA cards than the H100 may have only 99 KB of shared memory.
+      {k32x128,  kPipelined8 | kW4A16,           kNvidia,  { 32, 2,    4, 1, 128,   2,  4}},
+      {k64x128,  kPipelined8,                    kSm90,    { 64, 2,    4, 1, 128,   2,  4}},
+      {k64x128,  kPipelined8 | kW4A16,           kNvidia,  { 64, 2,    4, 1, 128,   2,  3}},
+      {k64x256,  kW4A16,                         kSm90,    { 64, 2,    8, 1, 128,   1,  4}},
+      {k64x256,  kW4A16,                         kNvidia,  { 64, 2,    8, 1, 128,   1,  2}},
+      {k128x128, set_of(kInt8Rows),              kSm90,    {128, 4,    2, 1, 128,   2,  3, 2}},
+      {k128x128, set_of(kInt8Rows),              kNvidia,  {128, 2,    4, 1, 128,   1,  3, 2}},
+      {k128x128, kFp8Blocks | kInt8Blocks,       kSm90,    {128, 4,    2, 1, 128,   1,  4, 4}},
+      {k128x128, kFp8Blocks | kInt8Blocks,       kNvidia,  {128, 4,    2, 1, 128,   1,  2, 4}},
+      {k128x256, set_of(kInt8Rows),        kSm80 | kSm89,  {128, 4,    4, 1, 128,   1,  2, 2}},
   });
   // clang-format on
 }();
@@ -250,6 +316,13 @@ constexpr bool is_compiled(Architecture architecture, TileKernel kernel) {
 constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
   const auto entry = find_entry(set_of(architecture), kernel);
   return (entry == kTiles.end() ? kTiles.begin() : entry)->shape;
+}
+
+// NVIDIA's pipelined loop keeps its ring there.
+constexpr int dynamic_shared_bytes(Architecture architecture, Recipe recipe, TileShape shape) {
+  const RecipeTraits traits = traits_of(recipe);
+  const int bits = shape.m * traits.activation_bits + shape.n() * traits.weight_bits;
+  return shape.spare_bytes + (is_nvidia(architecture) ? shape.stages * shape.k() * bits / 8 : 0);
 }
 
 }  // namespace torch_ck::gpu::tile

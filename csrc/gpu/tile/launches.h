@@ -12,9 +12,9 @@ void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& s
 
 // Every panel has its partial sums at `partials`.
 template <typename Use>
-void for_each_panel(const TilePlan& plan, const GemmProblem& problem, Architecture architecture,
+void for_each_panel(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo& device,
                     void* partials, Use use) {
-  const TileShape shape = shape_of(architecture, plan.kernel);
+  const TileShape shape = shape_of(device.architecture, plan.kernel);
   const auto m = static_cast<uint32_t>(problem.m);
   const auto n = static_cast<uint32_t>(problem.n);
   for (uint32_t column = 0; column < n; column += plan.panel_columns) {
@@ -30,6 +30,7 @@ void for_each_panel(const TilePlan& plan, const GemmProblem& problem, Architectu
                 .column_end = column + columns,
                 .tiles_m = ceil_div<uint32_t>(tokens, shape.m),
                 .tiles_n = ceil_div<uint32_t>(walked, shape.n()),
+                .dies = static_cast<uint32_t>(device.dies),
                 .slices = plan.slices,
                 .partials = static_cast<float*>(partials),
                 .partial_token_stride = plan.partial_stride(),

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/split_k.h"
+#include "gpu/tile/cost_model.h"
 
 namespace torch_ck::gpu::tile {
 namespace {
@@ -13,17 +14,11 @@ namespace {
 // A batch-invariant call is planned as if it had this many tokens.
 constexpr int kInvariantTokens = 64;
 
+// Up to this many, the decode tiles are the fastest.
+constexpr int kMostDecodeTokens = 16;
+
 // HIP allows 2^32 threads along x.
 constexpr int64_t kMostTiles = int64_t{1} << 22;
-
-// The cost model counts one processor's cycles. Its constants were fitted on an H100.
-constexpr double kMemoryBytesPerCycle = 13;  // a processor's share, when all of them read
-constexpr double kCacheBytesPerCycle = 140;
-constexpr double kStageLatency = 900;
-constexpr double kBlockOverhead = 4000;
-constexpr double kReductionLaunch = 3150;
-constexpr double kProductsPerCycle = 770;  // of 16-bit elements
-constexpr double kWidenedPerCycle = 120;
 
 // The main loop holds that stride in 32 bits.
 bool has_short_k_stride(const BlockValues& values) {
@@ -55,6 +50,10 @@ bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architec
            b_scale.varies_along_k() && !problem.a_scale.varies_along_k() &&
            problem.k <= longest_chain(architecture);
   }
+  if (traits.scaling == Scaling::kNone) {
+    // Beyond this, K products of -128 by -128 overflow int32.
+    return !problem.a_scale.varies_along_k() && !b_scale.varies_along_k() && problem.k < 1 << 17;
+  }
   if (traits.scaling == Scaling::kColumn) return !problem.a_scale.varies_along_k();
   if (traits.scaling != Scaling::kTokenAndBlock || !b_scale.varies_along_k()) return true;
   // Under permuteN the 16 columns of a fragment are spread over 16 * repeats.
@@ -73,36 +72,48 @@ bool formats_fit(const GemmProblem& problem, const RecipeTraits& traits,
          fits(problem.b.format, traits.weight_bits);
 }
 
-double estimated_cycles(const GemmProblem& problem, int tokens, const DeviceInfo& device,
-                        TileKernel kernel, int slices) {
-  const TileShape shape = shape_of(device.architecture, kernel);
-  const int math_bits = bits_of(traits_of(kernel.recipe).math);
-  const double weight_bytes = bits_of(problem.b.format) / 8.0;
-  const double activation_bytes = bits_of(problem.a.format) / 8.0;
-  const double columns = shape.n();
+bool fits_recipe(Recipe recipe, const GemmProblem& problem, Architecture architecture) {
+  if (recipe == Recipe::kGeneral) return true;
+  const RecipeTraits traits = traits_of(recipe);
+  const bool whole_chunks =
+      problem.k > 0 && problem.k % (8 * kChunkBytes / traits.weight_bits) == 0;
+  return whole_chunks && problem.b.chunks_are_aligned() &&
+         formats_fit(problem, traits, architecture) && scales_fit(problem, traits, architecture);
+}
 
-  const double processors = std::max(1, device.processors);
+// The pipelined loops address each tensor with offsets of 32 bits.
+bool has_short_offsets(const GemmProblem& problem) {
+  constexpr double kLimit = 0x1p32;
+  const auto operand_fits = [&](const Operand& operand) {
+    const double tiles = std::ceil(static_cast<double>(operand.stored_rows) / kTileRows);
+    return tiles * static_cast<double>(operand.tile_stride) + 2.0 * problem.k < kLimit;
+  };
+  const auto values_fit = [&](const BlockValues& values, const Operand& of) {
+    const auto last = values.index(static_cast<int>(of.stored_rows - 1), problem.k - 1);
+    return 4 * static_cast<double>(last + 1) < kLimit;
+  };
+  return operand_fits(problem.a) && operand_fits(problem.b) &&
+         values_fit(problem.a_scale, problem.a) && values_fit(problem.b_scale, problem.b) &&
+         values_fit(problem.b_zero, problem.b);
+}
 
-  // What one element of K costs a block, however many others share its processor.
-  const double busy = (columns * weight_bytes + shape.m * activation_bytes) / kCacheBytesPerCycle +
-                      columns * shape.m * math_bits / 16 / kProductsPerCycle +
-                      (math_bits == 16 ? columns / kWidenedPerCycle : 0);
-  const double depth = ceil_div(max_split_k(problem.k), slices) * double{kBlockK};
-  const double stages = std::ceil(depth / shape.k());
-
-  // Resident blocks wait for memory together.
-  const double blocks = std::ceil(problem.n / columns) * ceil_div(tokens, shape.m) * slices;
-  const double blocks_each = std::ceil(blocks / processors);
-  const double rounds = std::ceil(blocks_each / shape.resident);
-  const double processing =
-      rounds * (kBlockOverhead + stages * kStageLatency) + blocks_each * stages * shape.k() * busy;
-
-  const double bandwidth = kMemoryBytesPerCycle * processors;
-  const double memory = weight_bytes * problem.n * problem.k / bandwidth;
-  const double partial_bytes = double{sizeof(float)} * slices * tokens * problem.n;
-  const double reduction = slices == 1 ? 0 : kReductionLaunch + partial_bytes / bandwidth;
-  // The two limits overlap, but never perfectly.
-  return std::hypot(processing, memory) + reduction;
+// What a pipelined loop asks beyond its recipe, so that it needs no branch.
+bool fits_pipelined_loop(const GemmProblem& problem, const RecipeTraits& traits,
+                         const TileShape& shape, Architecture architecture) {
+  if (problem.k < shape.k() || !has_short_offsets(problem)) return false;
+  if (is_nvidia(architecture) && !problem.a.chunks_are_aligned()) return false;
+  const auto comes_in_words = [](const BlockValues& codes) {
+    return codes.k_shift == 5 && codes.k_stride == 1;
+  };
+  switch (traits.scaling) {
+    case Scaling::kTokenAndBlock:
+      return !problem.b_scale.varies_along_k() ||
+             int64_t{1} << problem.b_scale.row_shift >= kLeastScaleBlock;
+    case Scaling::kColumn: return problem.b.format == Format::kInt4;
+    case Scaling::kHardware:
+      return comes_in_words(problem.a_scale) && comes_in_words(problem.b_scale);
+    default: return true;
+  }
 }
 
 struct Candidate {
@@ -113,13 +124,16 @@ struct Candidate {
 
 Candidate cheapest_split(const GemmProblem& problem, const DeviceInfo& device, TileKernel kernel) {
   const int tokens = problem.batch_invariant ? kInvariantTokens : problem.m;
+  const TileShape shape = shape_of(device.architecture, kernel);
+  const Costs& costs = costs_of(device.architecture);
   const auto candidate = [&](int slices) {
-    return Candidate{kernel, slices, estimated_cycles(problem, tokens, device, kernel, slices)};
+    return Candidate{
+        kernel, slices,
+        estimated_cycles(problem, tokens, device, kernel.recipe, shape, slices, costs)};
   };
   if (problem.split_k != 0) return candidate(problem.split_k);
 
   // Slices beyond those that fill the GPU twice only add partial sums.
-  const TileShape shape = shape_of(device.architecture, kernel);
   const int64_t tiles = int64_t{ceil_div(tokens, shape.m)} * ceil_div(problem.n, shape.n());
   const int64_t most = std::min<int64_t>(max_split_k(problem.k),
                                          int64_t{2} * shape.resident * device.processors / tiles);
@@ -171,25 +185,44 @@ std::string name_of(TileKernel kernel) {
 }
 
 bool can_run(TileKernel kernel, const GemmProblem& problem, Architecture architecture) {
-  if (!is_compiled(architecture, kernel)) return false;
-  if (kernel.recipe == Recipe::kGeneral) return true;
-  const RecipeTraits traits = traits_of(kernel.recipe);
-  const bool whole_chunks =
-      problem.k > 0 && problem.k % (8 * kChunkBytes / traits.weight_bits) == 0;
-  return whole_chunks && problem.b.chunks_are_aligned() &&
-         formats_fit(problem, traits, architecture) && scales_fit(problem, traits, architecture);
+  if (!fits_recipe(kernel.recipe, problem, architecture) || !is_compiled(architecture, kernel))
+    return false;
+  const TileShape shape = shape_of(architecture, kernel);
+  return !shape.is_pipelined() ||
+         fits_pipelined_loop(problem, traits_of(kernel.recipe), shape, architecture);
+}
+
+std::vector<TileKernel> kernels_for(const GemmProblem& problem, Architecture architecture) {
+  std::vector<TileKernel> kernels;
+  for (int index = 0; index < kRecipeCount; ++index) {
+    const auto recipe = static_cast<Recipe>(index);
+    if (!fits_recipe(recipe, problem, architecture)) continue;
+    for (int tile = 0; tile < kTileCount; ++tile) {
+      const TileKernel kernel{recipe, static_cast<Tile>(tile)};
+      // Whether a pipelined loop can run depends on the activations, and so would the bits.
+      const bool wants_pipelined = !problem.batch_invariant && problem.m > kMostDecodeTokens;
+      if (!wants_pipelined && shape_of(architecture, kernel).is_pipelined()) continue;
+      if (can_run(kernel, problem, architecture)) kernels.push_back(kernel);
+    }
+    // Later recipes do more work. One that lacks this tile only adds to the next.
+    if (is_compiled(architecture, {recipe, Tile::kMedium})) break;
+  }
+  const auto m_of = [&](TileKernel kernel, bool pipelined) {
+    const TileShape shape = shape_of(architecture, kernel);
+    return shape.is_pipelined() == pipelined ? shape.m : 0;
+  };
+  // A pipelined loop beats a double-buffered one of its size, whatever their two models say.
+  if (std::ranges::any_of(kernels, [&](TileKernel kernel) { return m_of(kernel, true) == 64; })) {
+    std::erase_if(kernels, [&](TileKernel kernel) { return m_of(kernel, false) >= 64; });
+  }
+  return kernels;
 }
 
 TilePlan plan_tiles(const GemmProblem& problem, const DeviceInfo& device) {
-  // The first recipe that fits does the least work, which leaves its tiles to be ranked.
   Candidate best;
-  for (int recipe = 0; recipe < kRecipeCount && std::isinf(best.cycles); ++recipe) {
-    for (int tile = 0; tile < kTileCount; ++tile) {
-      const TileKernel kernel{static_cast<Recipe>(recipe), static_cast<Tile>(tile)};
-      if (!can_run(kernel, problem, device.architecture)) continue;
-      const Candidate next = cheapest_split(problem, device, kernel);
-      if (next.cycles < best.cycles) best = next;
-    }
+  for (const TileKernel kernel : kernels_for(problem, device.architecture)) {
+    const Candidate next = cheapest_split(problem, device, kernel);
+    if (next.cycles < best.cycles) best = next;
   }
   return with_panels(problem, device.architecture, best);
 }

@@ -36,12 +36,15 @@ struct TilePlan {
 
 std::vector<TileKernel> compiled_kernels(Architecture architecture);
 
-// Such as "fp8/prefill".
+// Such as "fp8/128x256".
 std::string name_of(TileKernel kernel);
 
-// Whether a kernel that `architecture` has gives this problem's answer. Never depends on M, nor on
-// where the activations lie.
+// Whether a kernel that `architecture` has gives this problem's answer.
 bool can_run(TileKernel kernel, const GemmProblem& problem, Architecture architecture);
+
+// The kernels that are worth ranking; never none. With batch_invariant they do not depend on M, nor
+// on where the activations lie.
+std::vector<TileKernel> kernels_for(const GemmProblem& problem, Architecture architecture);
 
 // The cheapest plan that honours the problem's split_k and batch_invariant.
 TilePlan plan_tiles(const GemmProblem& problem, const DeviceInfo& device);

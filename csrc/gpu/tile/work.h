@@ -17,6 +17,7 @@ struct Panel {
   uint32_t column_end;
   uint32_t tiles_m;
   uint32_t tiles_n;
+  uint32_t dies;  // see tile_of_block()
   int slices;
   int first_slice;  // of this launch
   float* partials;  // null with one slice
@@ -68,8 +69,8 @@ CK_DEVICE uint32_t row_of_token(const Work& work, int token) {
   return work.a_rows == nullptr ? clamped : work.a_rows[clamped];
 }
 
-CK_DEVICE uint32_t clamped_column(const Operand& b, const Work& work, int position) {
-  return lesser(TileOrder{b.permutation}.column(work.first_column + position), work.column_end - 1);
+CK_DEVICE uint32_t clamped_column(RowPermutation order, const Work& work, int position) {
+  return lesser(TileOrder{order}.column(work.first_column + position), work.column_end - 1);
 }
 
 CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int position) {
@@ -81,14 +82,13 @@ CK_DEVICE const uint8_t* token_row(const Operand& a, const Work& work, int token
   return a.data + row_of_token(work, token) * a.row_stride;
 }
 
-// The MI300 and MI350 deal blocks in turn to eight dies, each with an L2 cache of its own.
+// The MI300 and MI350 deal blocks in turn to their dies, each with an L2 cache of its own.
 // Renumbering gives every die a run of neighbouring tiles.
-CK_DEVICE uint32_t tile_of_block(uint32_t block, uint32_t tiles) {
-  constexpr bool kHasDies =
-      kArchitecture == Architecture::kGfx942 || kArchitecture == Architecture::kGfx950;
-  constexpr uint32_t kDies = kHasDies ? 8 : 1;
-  const uint32_t die = block % kDies;
-  return die * (tiles / kDies) + lesser(die, tiles % kDies) + block / kDies;
+CK_DEVICE uint32_t tile_of_block(uint32_t block, uint32_t tiles, uint32_t dies) {
+  if (kArchitecture != Architecture::kGfx942 && kArchitecture != Architecture::kGfx950)
+    return block;
+  const uint32_t die = block % dies;
+  return die * (tiles / dies) + lesser(die, tiles % dies) + block / dies;
 }
 
 // Tiles run down bands of tokens, so that those in flight share both operands.
@@ -96,7 +96,7 @@ CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t 
                        int tile_m, int tile_n) {
   constexpr uint32_t kBand = 8;
   uint32_t index_m = 0;
-  uint32_t index_n = tile_of_block(tile, panel.tiles_m * panel.tiles_n);
+  uint32_t index_n = tile_of_block(tile, panel.tiles_m * panel.tiles_n, panel.dies);
   if (panel.tiles_m > 1) {
     const uint32_t band_start = index_n / (kBand * panel.tiles_n) * kBand;
     const uint32_t within = index_n - band_start * panel.tiles_n;

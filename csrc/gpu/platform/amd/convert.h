@@ -48,26 +48,29 @@ inline constexpr bool kNibblesComeInOrder =
 // The four nibbles in the low halves of `bytes`, less `zero`.
 CK_DEVICE Vector<float, 4> int4_values(uint32_t bytes, uint32_t zero) {
   const uint32_t nibbles = bytes & 0x0F0F0F0FU;
-  Vector<float, 2> low;
-  Vector<float, 2> high;
+  Vector<float, 4> values;
 #if defined(__gfx942__) || defined(__gfx950__)
   // Up to 15, an e4m3 code counts its format's smallest steps.
   constexpr float kSteps = kArchitecture == Architecture::kGfx942 ? 1024 : 512;
-  low = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), false);
-  high = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), true);
-  low = low * kSteps - static_cast<float>(zero);
-  high = high * kSteps - static_cast<float>(zero);
+  // One value at a time, as packed fp32 arithmetic cannot run beside an MFMA.
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto steps = half == 0 ? __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), false)
+                                 : __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), true);
+    values[2 * half] = __builtin_fmaf(steps[0], kSteps, -static_cast<float>(zero));
+    values[2 * half + 1] = __builtin_fmaf(steps[1], kSteps, -static_cast<float>(zero));
+  }
 #else
   // A small integer dropped into the mantissa of 2^23 is added to it.
   constexpr uint32_t kAnchor = 0x4B000000U;
-  low = bit_cast<Vector<float, 2> >(
-      Words<2>{pick_bytes<0x7650>(nibbles, kAnchor), pick_bytes<0x7651>(nibbles, kAnchor)});
-  high = bit_cast<Vector<float, 2> >(
-      Words<2>{pick_bytes<0x7652>(nibbles, kAnchor), pick_bytes<0x7653>(nibbles, kAnchor)});
-  low -= bit_cast<float>(zero | kAnchor);
-  high -= bit_cast<float>(zero | kAnchor);
+  const Words<4> anchored = {
+      pick_bytes<0x7650>(nibbles, kAnchor), pick_bytes<0x7651>(nibbles, kAnchor),
+      pick_bytes<0x7652>(nibbles, kAnchor), pick_bytes<0x7653>(nibbles, kAnchor)};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    values[i] = bit_cast<float>(anchored[i]) - bit_cast<float>(zero | kAnchor);
 #endif
-  return {low[0], low[1], high[0], high[1]};
+  return values;
 }
 
 template <Math kMath>
@@ -97,6 +100,14 @@ CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   }
   return pairs;
 }
+
+// NVIDIA's alone.
+template <Math kMath>
+extern const float kOrderedNibbleDivisor;
+template <Math kMath>
+uint32_t int4_addend(uint32_t zero);
+template <Math kMath>
+Words<4> widen_int4_in_order(uint32_t codes, uint32_t addend);
 
 #ifdef __gfx950__
 

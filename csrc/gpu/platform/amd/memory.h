@@ -1,4 +1,4 @@
-// The hints of platform/memory.h on AMD.
+// The functions of platform/memory.h on AMD.
 #pragma once
 
 #include <cstdint>
@@ -18,5 +18,34 @@ CK_DEVICE Words<kCount> load_streaming(const uint8_t* address) {
 }
 
 CK_DEVICE void prefetch_l2(const void* /*address*/, uint32_t /*bytes*/) {}
+
+// Loads the aligned word around the element, which lies in the same page.
+CK_DEVICE LoadedElement load_element(const uint8_t* uniform, uint32_t offset, int /*bytes*/) {
+  const auto skew = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(uniform) % 4);
+  offset += skew;
+  return {*reinterpret_cast<const uint32_t*>(uniform - skew + (offset & ~3U)), 8 * offset};
+}
+
+// Has `value` computed by this point of the program, and its uses after it. keep_order() binds only
+// the last of the compiler's schedulers.
+template <typename T>
+CK_DEVICE void pin_here(T& value) {
+  asm volatile("" : "+v"(value));
+}
+
+template <typename T, int kCount>
+CK_DEVICE void pin_sums(T (&sums)[kCount]) {
+  Vector<T, kCount> vector;
+  __builtin_memcpy(&vector, sums, sizeof(sums));
+  pin_here(vector);
+  __builtin_memcpy(sums, &vector, sizeof(sums));
+}
+
+// A load takes a scalar address and a lane's 32-bit offset, but Clang sees that only if the offset
+// is widened beside it, and not before the loop.
+CK_DEVICE const uint8_t* offset_from(const uint8_t* uniform, uint32_t& offset) {
+  pin_here(offset);
+  return uniform + offset;
+}
 
 }  // namespace torch_ck::gpu

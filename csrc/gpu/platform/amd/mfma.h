@@ -101,14 +101,16 @@ template <Math kMath>
 struct MicroscaledAtom {
   using Run = Words<bits_of(kMath)>;
 
-  // Each lane group brings the scales of one block of 32.
-  static CK_DEVICE void multiply(const Run& weights, const uint8_t* weight_scales,
-                                 const Run& tokens, const uint8_t* token_scales, float* sums) {
+  // Of a row's four scales, each lane group brings one.
+  static CK_DEVICE uint32_t read_scales(const uint8_t* four) { return four[Lanes::group()]; }
+
+  static CK_DEVICE void multiply(const Run& weights, uint32_t weight_scales, const Run& tokens,
+                                 uint32_t token_scales, float* sums) {
     Vector<float, 4> result;
     __builtin_memcpy(&result, sums, sizeof(result));
     result = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
         as_padded_vector<8>(weights), as_padded_vector<8>(tokens), result, kFormatCode<kMath>,
-        kFormatCode<kMath>, 0, weight_scales[Lanes::group()], 0, token_scales[Lanes::group()]);
+        kFormatCode<kMath>, 0, weight_scales, 0, token_scales);
     __builtin_memcpy(sums, &result, sizeof(result));
   }
 };

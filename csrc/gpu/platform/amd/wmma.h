@@ -120,19 +120,20 @@ struct MicroscaledAtom {
   using Run = Words<2 * bits_of(kMath)>;
 
   // A lane brings all four scales of its row.
-  static CK_DEVICE void multiply(const Run& weights, const uint8_t* weight_scales,
-                                 const Run& tokens, const uint8_t* token_scales, float* sums) {
-    const auto all_four = [](const uint8_t* scales) {
-      int word = 0;
-      __builtin_memcpy(&word, __builtin_assume_aligned(scales, 4), sizeof(word));
-      return word;
-    };
+  static CK_DEVICE uint32_t read_scales(const uint8_t* four) {
+    uint32_t word = 0;
+    __builtin_memcpy(&word, __builtin_assume_aligned(four, 4), sizeof(word));
+    return word;
+  }
+
+  static CK_DEVICE void multiply(const Run& weights, uint32_t weight_scales, const Run& tokens,
+                                 uint32_t token_scales, float* sums) {
     Vector<float, 8> result;
     __builtin_memcpy(&result, sums, sizeof(result));
     result = __builtin_amdgcn_wmma_scale_f32_16x16x128_f8f6f4(
         kFormatCode<kMath>, as_padded_vector<16>(weights), kFormatCode<kMath>,
-        as_padded_vector<16>(tokens), 0, result, 0, 0, all_four(weight_scales), 0, 0,
-        all_four(token_scales), false, false);
+        as_padded_vector<16>(tokens), 0, result, 0, 0, weight_scales, 0, 0, token_scales, false,
+        false);
     __builtin_memcpy(sums, &result, sizeof(result));
   }
 };

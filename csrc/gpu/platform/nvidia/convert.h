@@ -66,6 +66,40 @@ CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   return pairs;
 }
 
+template <Math kMath>
+inline constexpr float kOrderedNibbleDivisor = kMath == Math::kBFloat16 ? 64 : 512;
+
+template <Math kMath>
+CK_DEVICE uint32_t fma_pairs(uint32_t x, uint32_t y, uint32_t addend) {
+  return kMath == Math::kBFloat16 ? fma_bf16x2(x, y, addend) : fma_f16x2(x, y, addend);
+}
+
+template <Math kMath>
+inline constexpr uint32_t kLargestPowerOfTwo = kMath == Math::kBFloat16 ? 0x7F00U : 0x7800U;
+
+// A zero point as widen_int4_in_order() takes it.
+template <Math kMath>
+CK_DEVICE uint32_t int4_addend(uint32_t zero) {
+  return fma_pairs<kMath>(zero * kBothHalves + kSignBits, kLargestPowerOfTwo<kMath> * kBothHalves,
+                          kSignBits);
+}
+
+// One instruction more leaves the eight values in their order, over kOrderedNibbleDivisor. Each
+// nibble becomes a subnormal of its own, and a lower nibble's sign supplies the zero bytes.
+template <Math kMath>
+CK_DEVICE Words<4> widen_int4_in_order(uint32_t codes, uint32_t addend) {
+  constexpr uint32_t kSixteenthOfLargest = kMath == Math::kBFloat16 ? 0x7D00U : 0x6800U;
+  Words<4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibbles =
+        prmt_or_sign(codes & 0x0F0F0F0FU, codes & 0xF0F0F0F0U, 0x8480U + 0x0101U * i);
+    pairs[i] =
+        fma_pairs<kMath>(nibbles, kSixteenthOfLargest << 16 | kLargestPowerOfTwo<kMath>, addend);
+  }
+  return pairs;
+}
+
 // A code's three low bits, set across the boundary of exponent and mantissa, are its magnitude
 // times 2^-14 in float16 and 2^-126 in bfloat16. That holds for the subnormal 0.5 too.
 // Each selection parts the signs of two nibbles from their magnitudes.
@@ -92,8 +126,7 @@ template <Math kMath>
 CK_DEVICE Words<4> times(Words<4> pairs, uint32_t factors) {
 #pragma unroll
   for (uint32_t& pair : pairs.word) {
-    pair = kMath == Math::kFloat16 ? fma_f16x2(pair, factors, kSignBits)
-                                   : fma_bf16x2(pair, factors, kSignBits);
+    pair = fma_pairs<kMath>(pair, factors, kSignBits);
   }
   return pairs;
 }

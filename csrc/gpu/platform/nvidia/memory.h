@@ -1,4 +1,4 @@
-// The hints of platform/memory.h on NVIDIA.
+// The functions of platform/memory.h on NVIDIA.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,53 @@ CK_DEVICE void prefetch_l2([[maybe_unused]] const void* address, [[maybe_unused]
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
+}
+
+CK_DEVICE const uint8_t* offset_from(const uint8_t* uniform, uint32_t offset) {
+  __builtin_assume(__isGlobal(uniform));
+  return uniform + offset;
+}
+
+CK_DEVICE LoadedElement load_element(const uint8_t* uniform, uint32_t offset, int bytes) {
+  const uint8_t* address = offset_from(uniform, offset);
+  if (bytes == 4) return {*reinterpret_cast<const uint32_t*>(address), 0};
+  if (bytes == 2) return {*reinterpret_cast<const uint16_t*>(address), 0};
+  return {*address, 0};
+}
+
+CK_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy a chunk to shared memory, past the L1 cache, if `wanted`.
+CK_DEVICE void cp_async(void* to, const uint8_t* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(static_cast<int>(wanted)));
+}
+
+// The same, but writes zeros unless `exists`.
+CK_DEVICE void cp_async_or_zeros(void* to, const uint8_t* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0));
+}
+
+CK_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;"); }
+
+// Until at most kPending of this thread's groups are still on their way.
+template <int kPending>
+CK_DEVICE void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Word i of lane l is word l % 4 of the chunk that lane 8 i + l / 4 names.
+CK_DEVICE Words<4> ldmatrix_x4(const void* chunk) {
+  Words<4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(chunk)));
+  return words;
 }
 
 }  // namespace torch_ck::gpu

@@ -12,6 +12,13 @@ CK_DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
   return __byte_perm(low, high, selector);
 }
 
+// The same, where a digit of 8 or more spreads its byte's sign over the result's byte.
+CK_DEVICE uint32_t prmt_or_sign(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 // (value & mask) | bits. The compiler would spend an instruction on each constant.
 CK_DEVICE uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
   uint32_t result = 0;

@@ -51,11 +51,13 @@ class DoubleBufferedLoop {
         weights_(problem.b, work),
         token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
                       [&](int token) { return row_of_token(work, token); }),
-        column_scales_(
-            problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
-            [&](int i) { return clamped_column(problem.b, work, i * C::kColumnsPerScale); }),
+        column_scales_(problem.b_scale, kHardwareScales || problem.b_scale.varies_along_k(),
+                       [&](int i) {
+                         return clamped_column(problem.b.permutation, work,
+                                               i * C::kColumnsPerScale);
+                       }),
         zeros_(problem.b_zero, problem.b_zero.present(),
-               [&](int column) { return clamped_column(problem.b, work, column); }) {}
+               [&](int column) { return clamped_column(problem.b.permutation, work, column); }) {}
 
   CK_DEVICE void start() {
     constexpr uint32_t kAhead = C::kTileM > 16 ? 0 : kPrefetchWeights / C::kTileN;
@@ -67,7 +69,7 @@ class DoubleBufferedLoop {
   }
 
   CK_DEVICE void run(const GemmProblem& problem) {
-    shared_.terms.fill(problem, work_, C::kThreads, kHardwareScales);
+    shared_.terms.fill(problem, work_, problem.b.permutation, C::kThreads, kHardwareScales);
     choose_main_loop();
     multiplier_.restore_magnitude();
 

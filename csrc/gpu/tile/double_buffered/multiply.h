@@ -20,7 +20,7 @@ struct StageBuffer {
   using ColumnScales = Scales<true, C::kTileN / C::kColumnsPerScale>;
   using Zeros = GroupValueStage<C, C::kHasZeros ? C::kTileN : 1, true>;
 
-  typename ActivationStage<C>::Buffer activations;
+  ActivationBuffer<C> activations;
   typename TokenScales::Buffer token_scales;
   typename ColumnScales::Buffer column_scales;
   typename Zeros::Buffer zeros;
@@ -247,9 +247,11 @@ class Multiplier {
       const int token = t * Lanes::kTokens + Lanes::operand_token();
 #pragma unroll
       for (int fn = 0; fn < C::kFragmentsN; ++fn) {
-        MicroscaledAtom<kMath>::multiply(
-            weights[fn][0], buffer.column_scales.codes(step, operand_column(fn, 0)), tokens,
-            buffer.token_scales.codes(step, token), &sums.at(t, fn, 0));
+        using Atom = MicroscaledAtom<kMath>;
+        Atom::multiply(weights[fn][0],
+                       Atom::read_scales(buffer.column_scales.codes(step, operand_column(fn, 0))),
+                       tokens, Atom::read_scales(buffer.token_scales.codes(step, token)),
+                       &sums.at(t, fn, 0));
       }
     }
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gpu/platform/memory.h"
-#include "gpu/tile/config.h"
+#include "gpu/tile/activation_buffer.h"
 #include "gpu/tile/work.h"
 
 namespace torch_ck::gpu::tile {
@@ -12,46 +12,22 @@ namespace torch_ck::gpu::tile {
 // which reach the same outputs anyway, so a NaN among them spreads no further.
 template <typename C>
 class ActivationStage {
-  static constexpr int kRowChunks = C::kTileK * C::kMathBits / 8 / kChunkBytes;
-  static constexpr int kChunkElements = 8 * kChunkBytes / C::kMathBits;
-  static constexpr int kSourceWords = kChunkElements * C::kActivationBits / 32;
-  static constexpr int kTokenStep = C::kThreads / kRowChunks;
-  static constexpr int kLoads = ceil_div(C::kTileM, kTokenStep);
-  static_assert(C::kThreads % kRowChunks == 0);
+  using Buffer = ActivationBuffer<C>;
+  static constexpr int kSourceWords = Buffer::kChunkElements * C::kActivationBits / 32;
+  static constexpr int kLoads = Buffer::kLoads;
 
  public:
-  struct Buffer {
-    Chunk chunks[C::kTileM][kRowChunks];
-
-    // `step` counts from the start of the stage.
-    [[nodiscard]] CK_DEVICE typename C::Fragment read(int fm, int step) const {
-      constexpr int kFragmentChunks = C::kFragmentWords / 4;
-      const int token = Lanes::operand_token();
-      typename C::Fragment fragment;
-#pragma unroll
-      for (int i = 0; i < kFragmentChunks; ++i) {
-        // The swizzle changes only the low bits, so the rest can be an immediate offset.
-        const uint32_t first = (step * kFragmentChunks + i) * Lanes::kGroups;
-        const uint32_t within = first % Lanes::kBankChunks;
-        const Chunk* chunk =
-            chunks[token] + Lanes::swizzle<kRowChunks>(token, within + Lanes::group());
-        fragment.set_part(i, read_chunk(chunk[fm * Lanes::kTokens * kRowChunks + first - within]));
-      }
-      return fragment;
-    }
-  };
-
   CK_DEVICE ActivationStage(const Operand& a, const Work& work)
       : takes_vectors_(kLoadsAnyAddress || a.chunks_are_aligned()) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) rows_[i] = pinned(token_row(a, work, token(i)));
+    for (int i = 0; i < kLoads; ++i) rows_[i] = pinned(token_row(a, work, Buffer::token(i)));
   }
 
   // Unaligned activations stay in this kernel, as a token's result must not depend on where it
   // lies.
   CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
-    const uint32_t k = stage_k + source_chunk() * kChunkElements;
-    const uint32_t offset = k / kChunkElements * (4 * kSourceWords);
+    const uint32_t k = stage_k + Buffer::source_chunk() * Buffer::kChunkElements;
+    const uint32_t offset = k / Buffer::kChunkElements * (4 * kSourceWords);
     if (__builtin_expect(takes_vectors_ && k < k_end, true)) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) fetched_[i] = load_vector<kSourceWords>(rows_[i] + offset);
@@ -68,28 +44,10 @@ class ActivationStage {
   template <typename Widen>
   CK_DEVICE void commit(Buffer& buffer, Widen widen) const {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (kTokenStep > C::kTileM && token(i) >= C::kTileM) break;
-      const Chunk chunk = widen(fetched_[i]);
-      buffer.chunks[token(i)][Lanes::swizzle<kRowChunks>(token(i), place())] =
-          C::kWidensNibbles && !kNibblesComeInOrder<C::kMath> ? in_nibble_order(chunk)
-          : C::kWidensToFp8                                   ? in_lookup_order(chunk)
-                                                              : chunk;
-    }
+    for (int i = 0; i < kLoads; ++i) buffer.write(i, widen(fetched_[i]));
   }
 
  private:
-  static CK_DEVICE int token(int load) { return thread_id() / kRowChunks + load * kTokenStep; }
-  static CK_DEVICE int place() { return thread_id() % kRowChunks; }
-
-  // A piece of narrow weights meets several chunks of activations. Those are stored apart, so that
-  // the lane groups always read chunks that lie side by side.
-  static CK_DEVICE int source_chunk() {
-    constexpr int kPieceChunks = C::kFragmentWords / 4 / C::kPieces;
-    const int within = place() % (kPieceChunks * Lanes::kGroups);
-    return place() - within + within % Lanes::kGroups * kPieceChunks + within / Lanes::kGroups;
-  }
-
   bool takes_vectors_;
   const uint8_t* rows_[kLoads];
   Words<kSourceWords> fetched_[kLoads];

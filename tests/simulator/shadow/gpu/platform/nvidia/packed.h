@@ -9,7 +9,7 @@
 namespace torch_ck::gpu {
 
 // A selector's top bit spreads the byte's sign over it.
-inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+inline uint32_t prmt_or_sign(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) {
@@ -18,6 +18,10 @@ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
     result |= ((digit & 8) != 0 ? byte / 128 * 0xFF : byte) << 8 * i;
   }
   return result;
+}
+
+inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  return prmt_or_sign(low, high, selector & 0x7777);
 }
 
 inline uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {

@@ -1,0 +1,55 @@
+// What a block of any GEMM kernel does: it finds a tile and a slice of K, and runs a main loop on
+// it.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/tile/double_buffered/loop.h"
+#include "gpu/tile/general.h"
+#include "gpu/tile/pipelined/interleaved.h"
+#include "gpu/tile/pipelined/multistage.h"
+#include "gpu/tile/scheduler.h"
+
+namespace torch_ck::gpu::tile {
+
+template <typename C, bool kIsPipelined>
+using TunedLoop = std::conditional_t<
+    !kIsPipelined, DoubleBufferedLoop<C>,
+    std::conditional_t<is_nvidia(kArchitecture), MultistageLoop<C>, InterleavedLoop<C>>>;
+
+template <Recipe kRecipe, TileShape kShape>
+using MainLoop = std::conditional_t<kRecipe == Recipe::kGeneral, GeneralLoop<kShape>,
+                                    TunedLoop<Config<kRecipe, kShape>, kShape.is_pipelined()>>;
+
+template <Recipe kRecipe, TileShape kShape>
+CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
+  const Job job = Scheduler<kShape>::job_of(schedule, task);
+  Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
+  work.a_rows = schedule.experts.a_rows;
+
+  MainLoop<kRecipe, kShape> loop(job.problem, work);
+  loop.start();
+  // AMD lacks the scalar registers to hold all of the problem, so it is read once more.
+  loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
+}
+
+// A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up
+// out of a plain loop over tasks, which costs the main loop 20 registers. They hoist nothing out of
+// a loop with two entries, hence the jump into its middle.
+template <Recipe kRecipe, TileShape kShape>
+CK_DEVICE void run_tasks(const Schedule& schedule) {
+  Task task = Scheduler<kShape>::dense_task(arguments_in_place(schedule).job.panel);
+  uint32_t index = block_id_x();
+  if (arguments_in_place(schedule).blocks == 0) goto run;
+  wait_for_prior_kernel();
+find:
+  if (!Scheduler<kShape>::find_task(arguments_in_place(schedule), index, task)) return;
+run:
+  run_task<kRecipe, kShape>(arguments_in_place(schedule), task);
+  if (const uint32_t blocks = arguments_in_place(schedule).blocks; blocks != 0) {
+    index += blocks;
+    goto find;
+  }
+}
+
+}  // namespace torch_ck::gpu::tile

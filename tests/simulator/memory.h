@@ -1,0 +1,26 @@
+// The functions of platform/memory.h that are plain loads on the simulator.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "gpu/platform/words.h"
+#include "simulator/machine.h"
+
+namespace torch_ck::gpu {
+
+template <typename T>
+T pinned(T value) {
+  return value;
+}
+
+template <int kCount>
+Words<kCount> load_streaming(const uint8_t* address) {
+  return load_vector<kCount>(address);
+}
+
+inline const uint8_t* offset_from(const uint8_t* uniform, uint32_t offset) {
+  return uniform + offset;
+}
+
+}  // namespace torch_ck::gpu
