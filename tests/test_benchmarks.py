@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+import os
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,13 @@ def test_shapes_from_a_file_give_a_csv_and_a_plot(script, tmp_path):
         (m, "32", name) for m in ("1", "20") for name in ("ours", "bf16", "floor")
     ]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tile_engine_script(script, monkeypatch, capsys):
+    # It sets variables, which must not reach the libraries of this process.
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    assert script("tile_engine").main(["--shapes", "32x256", "--m", "4", *SMALL]) == 0
+    assert capsys.readouterr().out.count("of the error bound") == 3
 
 
 def test_one_wrong_element_fails_the_run(script, monkeypatch, capsys):

@@ -16,3 +16,6 @@ if("90a" IN_LIST TORCH_CK_CUDA_ARCHITECTURES)
   add_subdirectory(hopper)
   add_subdirectory(moe/hopper)
 endif()
+
+add_executable(fit_tile_costs EXCLUDE_FROM_ALL ../../benchmarks/fit_tile_costs.cpp)
+target_link_libraries(fit_tile_costs PRIVATE ck_planners)

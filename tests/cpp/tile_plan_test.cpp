@@ -121,6 +121,25 @@ TEST(TilePlan, OnlyE8M0ScalesAreFoldedIntoFp4) {
   EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4Bf16Fine);
 }
 
+TEST(TilePlan, Nvfp4HasRecipesOfItsOwn) {
+  for (const DeviceInfo& device : kDevices) {
+    GemmProblem problem = gemm(16, 4096, 4096, Format::kBFloat16, Format::kFp4);
+    problem.b_scale = scale(0, 4, Format::kE4M3);
+    EXPECT_EQ(recipe_for(problem, device), Recipe::kNvFp4Bf16);
+    problem.b_scale.format = Format::kE5M2;  // its products would not all fit
+    EXPECT_EQ(recipe_for(problem, device), Recipe::kGeneral);
+  }
+}
+
+TEST(TilePlan, DecodeAddsUpItsSlicesInOneLaunch) {
+  GemmProblem problem = gemm(4, 4096, 7168, Format::kInt8, Format::kInt8);
+  problem.split_k = 4;
+  EXPECT_GT(plan_tiles(problem, kMi300).flags, 0);
+  EXPECT_EQ(plan_tiles(problem, kH100).flags, 0);
+  problem.split_k = kMostSlicesInLaunch + 1;
+  EXPECT_EQ(plan_tiles(problem, kMi300).flags, 0);
+}
+
 TEST(TilePlan, Mxfp8AndMxfp4UseTheHardwaresScales) {
   for (const auto& [format, recipe] :
        {std::pair{Format::kE4M3, Recipe::kMxFp8}, std::pair{Format::kFp4, Recipe::kMxFp4}}) {

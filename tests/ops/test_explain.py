@@ -58,6 +58,12 @@ FAST_CASES = [
     *((target, "int8-row", 4096, "tile", "int8") for target in ("gfx90a", "gfx1100", "sm_80")),
     *((target, "mxfp4", 4096, "tile", "mxfp4/") for target in ("gfx950", "gfx1250")),
     *((target, "w4-int4", 4096, "tile", "w4-bf16/") for target in ("gfx942", "gfx950", "gfx1100")),
+    ("gfx942", "fnuz-block", 16384, "tile", "fp8/192x256"),
+    ("gfx950", "fp8-block", 16384, "tile", "fp8/256x256"),
+    ("gfx950", "mxfp4", 16384, "tile", "mxfp4/256x256"),
+    ("gfx950", "int8-row", 16384, "tile", "int8-rows/256x256"),
+    ("sm_80", "int8-row", 16384, "tile", "int8-rows/128x256"),
+    ("gfx942", "w4-int4", 16384, "tile", "w4-bf16/96x256"),
     *((target, "w4-mxfp4", 4096, "tile", "mxfp4-bf16/") for target in ("gfx942", "gfx950")),
 ]
 
@@ -101,6 +107,13 @@ def test_every_family_reaches_wgmma_as_experts_and_under_batch_invariance(family
 )
 def test_other_pairings_reach_the_mixed_kernel(case):
     assert "mixed" in explain(case.but(m=4096, n=6144, k=4096), "sm_90").kernel
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80"])
+@pytest.mark.parametrize("m", [1, 4096])
+def test_nvfp4_reaches_its_kernel(target, m):
+    case = FAMILIES["w4-mxfp4"].but(m=m, n=6144, k=4096, b_block=(1, 16), b_scale="e4m3")
+    assert explain(case, target).kernel.startswith("nvfp4-bf16/")
 
 
 def test_a_ragged_weight_shows_the_general_kernel():

@@ -141,13 +141,25 @@ class CaseList {
   }
 
   void add_edges() {
+    const RecipeTraits traits = traits_of(kernel_->recipe);
     GemmSpec spec = {.m = 16, .n = 70, .k = 256 + least_k_};
     for (const Data data :
          {Data::kSpecialScales, Data::kTinyActivationScales, Data::kTinyWeightScales}) {
       spec.data = data;
-      add(spec);
+      if (data == Data::kSpecialScales || !traits.is_nvfp4()) add(spec);  // its scales are not E8M0
     }
-    if (traits_of(kernel_->recipe).scaling == Scaling::kFolded) {
+    if (traits.is_nvfp4()) {
+      for (const Format format : {kE4M3, kE4M3Fnuz}) {
+        add_case("gemm", GemmSpec{.m = 16,
+                                  .n = 256,
+                                  .k = 32,
+                                  .a = {.format = a_formats_.front()},
+                                  .b = {.format = kFp4},
+                                  .b_scale = ValuesSpec{format, 0, 4},
+                                  .data = Data::kExtremeWeightScales,
+                                  .kernel = kernel_});
+      }
+    } else if (traits.scaling == Scaling::kFolded) {
       // A wave's 32 rows share a scale, as one unusual scale changes the method for them all.
       add_case("gemm", GemmSpec{.m = 16,
                                 .n = 32 * static_cast<int>(std::size(kExtremeExponents) + 1),
@@ -334,7 +346,8 @@ class CaseList {
     const bool tiny =
         spec.data == Data::kTinyActivationScales || spec.data == Data::kTinyWeightScales;
     if (tiny || spec.data == Data::kSpecialScales) {
-      const bool e8m0 = tiny || (kernel_ && traits_of(kernel_->recipe).is_microscaled());
+      const bool e8m0 = tiny || (kernel_ && traits_of(kernel_->recipe).is_microscaled() &&
+                                 !traits_of(kernel_->recipe).is_nvfp4());
       spec.a_scale = draw_edge_scale({0}, e8m0);
       spec.b_scale = draw_edge_scale({0, 0, 4}, e8m0);
     } else {

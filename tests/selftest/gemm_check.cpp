@@ -1,7 +1,10 @@
 #include "selftest/gemm_check.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
+#include <stdexcept>
 #include <utility>
 
 #include "gpu/tile/gemm.h"
@@ -50,6 +53,11 @@ void run(const GemmSpec& spec, const GemmProblem& problem, const DeviceInfo& dev
   const TilePlan plan = with_panels_of(spec, plan_tiles(problem, device, *spec.kernel));
   const Buffer workspace(Bytes(plan.workspace_bytes(), kJunk));
   tile::run_plan(plan, problem, device, workspace.data(), nullptr);
+  // A flag that stayed set would spoil the next call with this workspace.
+  const Bytes left = workspace.download();
+  if (std::ranges::search(left, std::bit_cast<std::array<uint8_t, 8>>(kSliceIsDone))) {
+    throw std::logic_error("a slice's flag was left set: " + name_of(spec));
+  }
 }
 
 // Runs some rows of the batch again without the others, which moves them within their tiles.

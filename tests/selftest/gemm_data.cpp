@@ -35,6 +35,7 @@ Values draw_scales(const GemmSpec& spec, bool is_weight, Random& random) {
   const auto draw = [&](int index, int count) -> double {
     if (spec.data == Data::kGaussian) return random.between(20, 200) / 999.0;
     if (spec.data == Data::kExtremeWeightScales) {
+      if (is_fp8(scale->format)) return value_of(scale->format, index * 256 / count);
       const auto block = index / (count / (std::ssize(kExtremeExponents) + 1));
       return block == 0 ? NAN : std::ldexp(1.0, kExtremeExponents[block - 1]);
     }

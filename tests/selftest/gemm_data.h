@@ -27,7 +27,7 @@ enum class Data : uint8_t {
   kSpecialScales,         // negative, zero and NaN, where the format has them
   kTinyActivationScales,  // E8M0 from code 0 up, against large ones, with a NaN on either side
   kTinyWeightScales,
-  kExtremeWeightScales,  // every weight code under each of kExtremeExponents, and under NaN
+  kExtremeWeightScales,  // every weight code under NaN and kExtremeExponents, or every FP8 code
 };
 
 // The ends of E8M0, and both sides of wherever a kernel changes its method.

@@ -12,6 +12,8 @@
 //                                    bfloat16; `usual` is quicker
 //   pick_e8m0(codes, index)          makes s of that byte, and on NVIDIA of the next but one
 //   unusual_e8m0(codes)              is not zero in the bytes whose codes rule `usual` out
+//   nvfp4_factor<Math>(scale)        what widen_nvfp4 needs to know of an e4m3 value
+//   widen_nvfp4<Math>(codes, factor) FP4 times that, over kNvfp4Divisor, in in_nibble_order()
 //   look_up_nibbles(codes, table)    eight bytes from a table of 16
 //   in_lookup_order(bytes)           gives activations the order in which those come out
 #pragma once
@@ -72,6 +74,20 @@ struct WideningTable {
 
   [[nodiscard]] CK_DEVICE Words<2> widen(uint32_t codes) const {
     return {pair(codes & 0xFFU, codes >> 8 & 0xFFU), pair(codes >> 16 & 0xFFU, codes >> 24)};
+  }
+};
+
+// Lives in shared memory, and has an entry for each code of a scale.
+template <Math kMath>
+struct Nvfp4Table {
+  Nvfp4Factor factors[256];
+
+  // A barrier must follow.
+  CK_DEVICE void fill(Format format, int threads) {
+#pragma unroll 1
+    for (int code = thread_id(); code < 256; code += threads) {
+      factors[code] = nvfp4_factor<kMath>(decode(format, code));
+    }
   }
 };
 

@@ -3,8 +3,12 @@
 //   pinned(value)                keeps an address or a number in registers through a loop
 //   load_streaming<n>(address)   loads n words that will not be needed again
 //   prefetch_l2(address, bytes)  may come before wait_for_prior_kernel(); both are multiples of 16
-//   load_element(uniform, offset, bytes)  an aligned element of 1, 2 or 4 bytes; on AMD without a
-//   branch offset_from(uniform, offset) the cheapest sum of a wave's address and a lane's offset
+//   offset_from(uniform, offset) the cheapest sum of a wave's address and a lane's offset
+//   load_element(uniform, offset, bytes)
+//                                an aligned element of 1, 2 or 4 bytes; on AMD without a branch
+//   device_fence()               orders this thread's accesses, as the whole GPU sees them
+//   device_load(address), device_exchange(address, value)
+//                                atomic on 64 bits, for the whole GPU
 //
 // The functions declared here are one vendor's alone. Both compilers must parse both main loops.
 #pragma once

@@ -32,10 +32,9 @@ struct ActivationBuffer {
     // The swizzle repeats every 16 tokens, which lets the loads of a thread share one address.
     const int swizzled =
         Lanes::swizzle<kTokenChunks>(token(kTokenStep % 16 == 0 ? 0 : load), place());
-    write_chunk(chunks[token(load)][swizzled], C::kWidensNibbles && !kNibblesComeInOrder<C::kMath>
-                                                   ? in_nibble_order(chunk)
-                                               : C::kWidensToFp8 ? in_lookup_order(chunk)
-                                                                 : chunk);
+    write_chunk(chunks[token(load)][swizzled], C::kShufflesNibbles ? in_nibble_order(chunk)
+                                               : C::kWidensToFp8   ? in_lookup_order(chunk)
+                                                                   : chunk);
   }
 
   // Part `index` of what a lane multiplies in the stage, for fragment `fm` of the tokens.

@@ -1,5 +1,4 @@
-// What a block of any GEMM kernel does: it finds a tile and a slice of K, and runs a main loop on
-// it.
+// What a block of any GEMM kernel does: it finds a tile and a slice of K, and runs a main loop.
 #pragma once
 
 #include <type_traits>
@@ -8,6 +7,7 @@
 #include "gpu/tile/general.h"
 #include "gpu/tile/pipelined/interleaved.h"
 #include "gpu/tile/pipelined/multistage.h"
+#include "gpu/tile/reduce.h"
 #include "gpu/tile/scheduler.h"
 
 namespace torch_ck::gpu::tile {
@@ -29,8 +29,11 @@ CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
 
   MainLoop<kRecipe, kShape> loop(job.problem, work);
   loop.start();
-  // AMD lacks the scalar registers to hold all of the problem, so it is read once more.
-  loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
+  if constexpr (is_nvidia(kArchitecture)) {
+    loop.run(job.problem);
+  } else {  // AMD lacks the scalar registers to hold all of the problem, so it is read once more
+    loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
+  }
 }
 
 // A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up
@@ -49,6 +52,11 @@ run:
   if (const uint32_t blocks = arguments_in_place(schedule).blocks; blocks != 0) {
     index += blocks;
     goto find;
+  }
+  constexpr bool kCanReduce = can_reduce_in_launch(kArchitecture, kRecipe, kShape);
+  if constexpr (kCanReduce) {
+    const auto& [problem, panel] = arguments_in_place(schedule).job;
+    if (panel.flags != nullptr) reduce_if_last<kShape>(problem, panel, block_id_x(), block_id_y());
   }
 }
 

@@ -21,6 +21,9 @@ struct Config {
   static constexpr bool kHasTokenScales =
       kScaling != Scaling::kNone && kScaling != Scaling::kColumn && kScaling != Scaling::kFolded;
   static constexpr bool kHasZeros = kWidensNibbles && kScaling != Scaling::kFolded;
+  static constexpr bool kIsNvfp4 = traits_of(kRecipe).is_nvfp4();
+  static constexpr bool kShufflesNibbles =
+      kWidensNibbles && (kIsNvfp4 || !kNibblesComeInOrder<kMath>);
   static constexpr bool kTakesFp8Scales =
       traits_of(kRecipe).takes_fp8_scales() && has_fp8(kArchitecture);
   static constexpr int kColumnsPerScale = kScaling == Scaling::kTokenAndBlock ? kTileRows : 1;

@@ -13,7 +13,7 @@
 namespace torch_ck::gpu::tile {
 namespace {
 
-constexpr int kMostSlicesInALaunch = 65535;
+constexpr int kLongestGridY = 65535;
 constexpr bool kIsNvidia = is_nvidia(kArchitecture);
 
 template <Recipe kRecipe, Tile kTile>
@@ -78,12 +78,16 @@ void launch_gemm(TileKernel kernel, Architecture architecture, const Schedule& s
 void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream) {
   for_each_panel(plan, problem, device, workspace, [&](Panel panel) {
-    for (; panel.first_slice < panel.slices; panel.first_slice += kMostSlicesInALaunch) {
+    if (plan.flags != 0) {
+      panel.flags =
+          reinterpret_cast<uint64_t*>(static_cast<uint8_t*>(workspace) + plan.partial_bytes());
+    }
+    for (; panel.first_slice < panel.slices; panel.first_slice += kLongestGridY) {
       const Grid grid{.x = static_cast<int>(panel.tiles_m * panel.tiles_n),
-                      .y = lesser(panel.slices - panel.first_slice, kMostSlicesInALaunch)};
+                      .y = lesser(panel.slices - panel.first_slice, kLongestGridY)};
       launch_gemm(plan.kernel, device.architecture, {.job = {problem, panel}}, grid, stream);
     }
-    if (panel.slices == 1) return;
+    if (panel.slices == 1 || panel.flags != nullptr) return;
     launch(reduce_kernel, reduce_launch(reduce_blocks(panel), stream), panel, problem.bias,
            problem.out);
   });

@@ -1,8 +1,11 @@
-// The kernel for every problem that the main loops do not take: any pairing of formats, scale
-// groups of 16, ragged K and unaligned weights.
+// The general loop: out = A B^T for every problem that the tuned loops do not take, such as any
+// pairing of formats, scale groups of 16, ragged K and unaligned weights.
 //
-// Both operands are widened to bfloat16 on their way to shared memory. That is exact for every
-// format but float16, which goes as two bfloat16 planes that add up to it.
+// Tile     64 tokens by 64 columns by 64 of K. Each of four waves has 16 columns.
+// Roles    All waves load a stage, and then all multiply it. Nothing overlaps.
+// Memory   Both operands: global -> registers, where they widen to bfloat16 -> one shared buffer.
+//          That is exact for every format but float16, which goes as two planes that add up to it.
+// Sums     Every 16 of K are summed from zero, then scaled and added in fp32.
 #pragma once
 
 #include "gpu/tile/epilogue.h"

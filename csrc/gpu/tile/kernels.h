@@ -42,7 +42,9 @@ enum class Scaling : uint8_t {
   kTokenAndColumn,
   kColumn,    // the activations' scale does not vary
   kHardware,  // E8M0 on both sides, applied by the instruction
-  kFolded,    // E8M0 on FP4 weights, applied as they widen; the activations' scale does not vary
+  // Applied to FP4 weights as they widen, which is exact: E8M0 for groups of 32, and e4m3 for
+  // groups of 16. The activations' scale does not vary.
+  kFolded,
 };
 
 // In the order of preference. W and A give the bits of weights and activations that are widened
@@ -58,6 +60,8 @@ enum class Recipe : uint8_t {
   kW4Fp8,
   kMxFp4A8,
   kMxFp4Bf16,
+  kNvFp4Bf16,
+  kNvFp4F16,
   kW8A8,
   kW8A8Fine,
   kW4A8,
@@ -87,7 +91,11 @@ struct RecipeTraits {
     return weight_bits == 4 && activation_bits == 8 && group == 128;
   }
 
-  // Whether the main loop takes E8M0 codes as they are.
+  [[nodiscard]] constexpr bool is_nvfp4() const {
+    return scaling == Scaling::kFolded && group == 16;
+  }
+
+  // Whether the main loop takes the scales' codes as they are.
   [[nodiscard]] constexpr bool is_microscaled() const {
     return scaling == Scaling::kHardware || scaling == Scaling::kFolded;
   }
@@ -116,6 +124,8 @@ inline constexpr auto kRecipes = [] {
       {"w4-fp8",         kFp8,       4,  8, kTokenAndColumn, 128, kWithFp8 & ~kSm90},
       {"mxfp4-a8",       kBFloat16,  4,  8, kFolded,          32, kWithSubnormals},
       {"mxfp4-bf16",     kBFloat16,  4, 16, kFolded,          32, kWithSubnormals},
+      {"nvfp4-bf16",     kBFloat16,  4, 16, kFolded,          16, kAll},
+      {"nvfp4-f16",      kFloat16,   4, 16, kFolded,          16, kWithFloat16},
       {"w8-a8",          kBFloat16,  8,  8, kTokenAndColumn, 128, kAll},
       {"w8-a8-fine",     kBFloat16,  8,  8, kTokenAndColumn,  32, kAll},
       {"w4-a8",          kBFloat16,  4,  8, kTokenAndColumn, 128, kAll},
@@ -141,6 +151,8 @@ enum class Tile : uint8_t {
   kDecode,
   kMedium,
   kPrefill,
+  k16x64,
+  k16x128,
   k32x128,
   k64x128,
   k96x128,
@@ -152,13 +164,12 @@ enum class Tile : uint8_t {
   k256x256
 };
 
-inline constexpr std::array kTileNames = {"narrow",  "decode",  "medium",  "prefill", "32x128",
-                                          "64x128",  "96x128",  "128x128", "64x256",  "96x256",
-                                          "128x256", "192x256", "256x256"};
+inline constexpr std::array kTileNames = {"narrow", "decode", "medium",  "prefill", "16x64",
+                                          "16x128", "32x128", "64x128",  "96x128",  "128x128",
+                                          "64x256", "96x256", "128x256", "192x256", "256x256"};
 inline constexpr int kTileCount = kTileNames.size();
 
-// The pipelined loops take weight scales of the kind kTokenAndBlock for blocks of this many
-// columns.
+// The fewest columns that a pipelined loop lets a scale of the kind kTokenAndBlock cover.
 inline constexpr int kLeastScaleBlock = 32;
 
 struct TileKernel {
@@ -197,8 +208,8 @@ struct TileEntry {
 // The first entry that matches counts. Every kernel costs build time on every target, so only the
 // common recipes get every tile.
 //
-// Registers set most shapes: a lane holds two stages of its weights, and the fewer lanes share a
-// column, the more that is. The rest is that two blocks should share AMD's 64 KB of LDS.
+// Registers set most shapes: a lane holds two or more stages of its weights, and the fewer lanes
+// share a column, the more that is. AMD's 64 KB of LDS set the rest.
 inline constexpr auto kTiles = [] {
   using enum Recipe;
   using enum Tile;
@@ -207,12 +218,13 @@ inline constexpr auto kTiles = [] {
   constexpr Set kNative = k8Bit | kMx | set_of(kFp8RowGroups, kBf8, kW4Fp8);
   constexpr Set kWidened = ~kNative & ~set_of(kInt8Rows, kGeneral);
   constexpr Set kW4A16 = set_of(kW4Bf16, kW4F16);
+  constexpr Set kFp4A16 = set_of(kMxFp4Bf16, kNvFp4Bf16, kNvFp4F16);
   constexpr Set kW8A16 = set_of(kW8Bf16, kW8F16);
   constexpr Set kW4 = kW4A16 | set_of(kW4A8);
+  constexpr Set kW8 = kW8A16 | set_of(kW8A8);
   constexpr Set kFp8Blocks = set_of(kFp8);
   constexpr Set kInt8Blocks = set_of(kInt8);
   constexpr Set kPipelined8 = set_of(kFp8, kInt8Rows);
-  constexpr Set kW8 = kW8A16 | set_of(kW8A8);
   // An H100 would fit three blocks of eight tokens on an SM, and under dependent launch it
   // crowds some SMs with them while others stand idle.
   constexpr int kSpare = 65'000;
@@ -223,8 +235,8 @@ inline constexpr auto kTiles = [] {
       {kNarrow,  k8Bit,                          kGfx11,   { 16, 1,    2, 4,  64,   2}},
       {kNarrow,  k8Bit,                          kAll,     { 16, 1,    2, 4, 128,   2}},
       // Only NVIDIA's instructions take as few as eight tokens.
-      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kSm90,    {  8, 2,    4, 1, 256,   2, 0, 1, kSpare}},
-      {kNarrow,  kW4A16 | set_of(kMxFp4Bf16),    kNvidia,  {  8, 2,    4, 1, 256,   2}},
+      {kNarrow,  kW4A16 | kFp4A16,               kSm90,    {  8, 2,    4, 1, 256,   2, 0, 1, kSpare}},
+      {kNarrow,  kW4A16 | kFp4A16,               kNvidia,  {  8, 2,    4, 1, 256,   2}},
 
       {kDecode,  kNative,                        kGfx11,   { 16, 2,    2, 2,  64,   3}},
       {kDecode,  kNative,                        kAll,     { 16, 2,    2, 2, 128,   3}},
@@ -248,11 +260,14 @@ inline constexpr auto kTiles = [] {
 
       {kPrefill, kW8 | set_of(kW4A8),            kGfx950,  {128, 2,    8, 1, 128,   1}},
       {kPrefill, kW8 | set_of(kW4A8),            kCdna,    {128, 2,    8, 1,  64,   1}},
-      {kPrefill, set_of(kMxFp4Bf16, kW4Bf16Fine), kCdna,   {128, 2,    8, 1,  64,   1}},
+      {kPrefill, kFp4A16 | set_of(kW4Bf16Fine),  kCdna,    {128, 2,    8, 1,  64,   1}},
       {kPrefill, set_of(kW4A8),                  kRdna,    {128, 1,   16, 1,  64,   1}},
       {kPrefill, kW8,                   kGfx12 | kGfx1250, {128, 1,   16, 1,  64,   1}},
 
       // The pipelined loops.                                               stages, waves M
+      {k16x64,   set_of(kMxFp4),                 kGfx950,  { 16, 2,    2, 1, 256,   4,  4}},
+      {k16x64,   kPipelined8 | kMx,              kCdna,    { 16, 2,    2, 1, 128,   4,  4}},
+      {k16x128,  kW4A16,                         kCdna,    { 16, 2,    4, 1, 128,   2,  4}},
       {k32x128,  set_of(kMxFp4),                 kGfx950,  { 32, 2,    4, 1, 256,   2,  4}},
       {k64x128,  set_of(kMxFp4),                 kGfx950,  { 64, 2,    4, 1, 256,   2,  4}},
       {k128x128, set_of(kMxFp4),                 kGfx950,  {128, 2,    4, 1, 256,   2,  2}},
@@ -264,6 +279,7 @@ inline constexpr auto kTiles = [] {
       {k128x128, kPipelined8 | kMx,              kGfx950,  {128, 2,    4, 1, 128,   2,  2}},
       {k128x128, kPipelined8,                    kCdna,    {128, 2,    4, 1, 128,   1,  2}},
       {k128x256, kPipelined8 | kMx | kInt8Blocks, kCdna,   {128, 2,    8, 1, 128,   1,  2}},
+      // At 256 tokens, MXFP8 would spill.
       {k192x256, set_of(kFp8, kMxFp8),           kCdna,    {192, 2,    8, 1, 128,   1,  2}},
       {k192x256, kPipelined8,         kGfx90a | kGfx942,   {192, 2,    8, 1, 128,   1,  2}},
       {k256x256, kPipelined8,                    kGfx950,  {256, 2,    8, 1, 128,   1,  2}},
@@ -280,7 +296,7 @@ inline constexpr auto kTiles = [] {
       {k128x256, set_of(kInt8Rows),      kGfx11 | kGfx12,  {128, 2,    8, 1,  64,   1,  2}},
       {k128x256, kPipelined8 | kMx | kInt8Blocks, kRdna,   {128, 1,   16, 1, 128,   1,  2}},
 
-      // Other NVIDIA cards than the H100 may have only 99 KB of shared memory.
+      // But for the H100, an NVIDIA card may have only 99 KB of shared memory.
       {k32x128,  kPipelined8 | kW4A16,           kNvidia,  { 32, 2,    4, 1, 128,   2,  4}},
       {k64x128,  kPipelined8,                    kSm90,    { 64, 2,    4, 1, 128,   2,  4}},
       {k64x128,  kPipelined8 | kW4A16,           kNvidia,  { 64, 2,    4, 1, 128,   2,  3}},
@@ -316,6 +332,15 @@ constexpr bool is_compiled(Architecture architecture, TileKernel kernel) {
 constexpr TileShape shape_of(Architecture architecture, TileKernel kernel) {
   const auto entry = find_entry(set_of(architecture), kernel);
   return (entry == kTiles.end() ? kTiles.begin() : entry)->shape;
+}
+
+// Whether the last slice of a tile to finish can add them all up, which spares decode a launch. On
+// an H100 a second kernel starts early, and costs little. Recipes that widen their activations have
+// no scalar register to spare on AMD.
+constexpr bool can_reduce_in_launch(Architecture architecture, Recipe recipe, TileShape shape) {
+  const RecipeTraits traits = traits_of(recipe);
+  return shape.m <= 16 && architecture != Architecture::kSm90 &&
+         traits.activation_bits == bits_of(traits.math);
 }
 
 // NVIDIA's pipelined loop keeps its ring there.

@@ -14,7 +14,7 @@ namespace {
 // A batch-invariant call is planned as if it had this many tokens.
 constexpr int kInvariantTokens = 64;
 
-// Up to this many, the decode tiles are the fastest.
+// Up to this many, only tiles of no more tokens are worth ranking.
 constexpr int kMostDecodeTokens = 16;
 
 // HIP allows 2^32 threads along x.
@@ -36,7 +36,8 @@ bool fits_main_loop(const BlockValues& scale, const RecipeTraits& traits,
   }
   const bool own_e4m3 =
       has_fp8(architecture) && scale.format == format_of(Math::kFp8, architecture);
-  const bool decodable = !is_fp8(scale.format) || (traits.takes_fp8_scales() && own_e4m3);
+  const bool decodable =
+      !is_fp8(scale.format) || traits.is_nvfp4() || (traits.takes_fp8_scales() && own_e4m3);
   return !scale.varies_along_k() || (coarse_enough && decodable);
 }
 
@@ -46,7 +47,9 @@ bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architec
       !fits_main_loop(b_scale, traits, architecture) || !has_short_k_stride(problem.b_zero))
     return false;
   if (traits.scaling == Scaling::kFolded) {
-    return problem.b.format == Format::kFp4 && b_scale.format == Format::kE8M0 &&
+    const bool is_e4m3 = b_scale.format == Format::kE4M3 || b_scale.format == Format::kE4M3Fnuz;
+    return problem.b.format == Format::kFp4 &&
+           (traits.is_nvfp4() ? is_e4m3 : b_scale.format == Format::kE8M0) &&
            b_scale.varies_along_k() && !problem.a_scale.varies_along_k() &&
            problem.k <= longest_chain(architecture);
   }
@@ -159,11 +162,21 @@ TilePlan with_panels(const GemmProblem& problem, Architecture architecture,
       std::clamp<int64_t>(budget / shape.m, 1, ceil_div(problem.n, kPanelColumnUnit));
   int64_t tokens = std::max<int64_t>(1, budget / units);
   if (tokens > shape.m) tokens -= tokens % shape.m;
-  return {
+  TilePlan plan{
       .kernel = chosen.kernel,
       .slices = chosen.slices,
       .panel_tokens = static_cast<int>(std::min<int64_t>(tokens, problem.m)),
       .panel_columns = static_cast<int>(std::min<int64_t>(units * kPanelColumnUnit, problem.n))};
+
+  // Under permuteN a tile's columns are consecutive only if it has all their repeats.
+  const bool has_all_repeats = kTileRows << problem.b.permutation.log2_repeats <= shape.n();
+  if (can_reduce_in_launch(architecture, chosen.kernel.recipe, shape) && has_all_repeats &&
+      plan.slices > 1 && plan.slices <= kMostSlicesInLaunch &&
+      plan.workspace_bytes() <= kWorkspaceLimit / 2) {
+    plan.flags = ceil_div(plan.panel_tokens, shape.m) * ceil_div(plan.panel_columns, shape.n()) *
+                 plan.slices;
+  }
+  return plan;
 }
 
 }  // namespace
@@ -199,9 +212,11 @@ std::vector<TileKernel> kernels_for(const GemmProblem& problem, Architecture arc
     if (!fits_recipe(recipe, problem, architecture)) continue;
     for (int tile = 0; tile < kTileCount; ++tile) {
       const TileKernel kernel{recipe, static_cast<Tile>(tile)};
+      const TileShape shape = shape_of(architecture, kernel);
       // Whether a pipelined loop can run depends on the activations, and so would the bits.
-      const bool wants_pipelined = !problem.batch_invariant && problem.m > kMostDecodeTokens;
-      if (!wants_pipelined && shape_of(architecture, kernel).is_pipelined()) continue;
+      if (shape.is_pipelined() && problem.batch_invariant) continue;
+      if (shape.is_pipelined() && problem.m <= kMostDecodeTokens && shape.m > kMostDecodeTokens)
+        continue;
       if (can_run(kernel, problem, architecture)) kernels.push_back(kernel);
     }
     // Later recipes do more work. One that lacks this tile only adds to the next.

@@ -14,6 +14,12 @@ namespace torch_ck::gpu::tile {
 
 inline constexpr size_t kWorkspaceLimit = 64'000'000;
 
+// A slice sets its flag to this when it has stored its sums. The workspace is not cleared first, so
+// it is a pattern that no tensor holds: 64 arbitrary bits, which are NaN in float32 and float64.
+inline constexpr uint64_t kSliceIsDone = 0x7FF69E37'FF9B79B9U;
+// A wave reads a tile's flags at once.
+inline constexpr int kMostSlicesInLaunch = 32;
+
 // Panels start on a multiple of this many columns, which every tile and permuteN run divides.
 inline constexpr int kPanelColumnUnit = 256;
 
@@ -24,13 +30,19 @@ struct TilePlan {
   int slices = 1;
   int panel_tokens = 0;
   int panel_columns = 0;
+  int flags = 0;  // one for each tile and slice, if a dense launch adds up its own slices
 
   // Partial sums are [slices, panel_tokens, partial_stride()] in fp32.
   [[nodiscard]] int64_t partial_stride() const { return round_up<int64_t>(panel_columns, 8); }
 
-  // Within kWorkspaceLimit, unless the caller asks for more than 62,500 slices.
-  [[nodiscard]] size_t workspace_bytes() const {
+  [[nodiscard]] size_t partial_bytes() const {
     return slices == 1 ? 0 : sizeof(float) * slices * panel_tokens * partial_stride();
+  }
+
+  // The flags follow the partial sums. Within kWorkspaceLimit, unless the caller asks for more than
+  // 62,500 slices.
+  [[nodiscard]] size_t workspace_bytes() const {
+    return partial_bytes() + sizeof(uint64_t) * round_up(flags, 4);
   }
 };
 

@@ -1,10 +1,13 @@
-// The second step of split-K: adds the slices in order, then the bias, and rounds once.
+// The second step of split-K: adds the slices in order, then the bias, and rounds once. A kernel of
+// its own does that, or the last block to finish a tile. No block ever waits for another.
 #pragma once
 
 #include <cstdint>
 
 #include "gpu/platform/launch_shape.h"
+#include "gpu/platform/memory.h"
 #include "gpu/tile/epilogue.h"
+#include "gpu/tile/plan.h"
 #include "gpu/tile/work.h"
 
 namespace torch_ck::gpu::tile {
@@ -85,6 +88,44 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
 #pragma unroll
   for (int i = 0; i < kReduceColumns; ++i) {
     if (column + i < panel.column_end) out.store(token, column + i, sums[i]);
+  }
+}
+
+// Whether this block is the one to add up a tile's slices. If so, it leaves their flags clear.
+CK_DEVICE bool is_last_slice(uint64_t* flags, int slices, int slice) {
+  struct Verdict {
+    bool is_last;
+  };
+  bool& is_last = shared<Verdict>().is_last;
+  device_fence();
+  block_barrier();
+  if (wave_id() == 0) {
+    if (lane_id() == 0) device_exchange(flags + slice, kSliceIsDone);
+    // Of two blocks that finish together, at least one now sees the other's flag.
+    device_fence();
+    const bool all_done =
+        all_lanes(device_load(flags + lesser(lane_id(), slices - 1)) == kSliceIsDone);
+    // If both do, the first to clear this flag wins.
+    if (lane_id() == 0) is_last = all_done && device_exchange(flags, 0) == kSliceIsDone;
+  }
+  block_barrier();
+  if (!is_last) return false;
+  device_fence();
+  if (thread_id() < slices) device_exchange(flags + thread_id(), 0);
+  return true;
+}
+
+template <TileShape kShape>
+CK_DEVICE void reduce_if_last(const GemmProblem& problem, const Panel& panel, uint32_t tile,
+                              int slice) {
+  constexpr int kTokenThreads = kShape.n() / kReduceColumns;
+  if (!is_last_slice(panel.flags + tile * panel.slices, panel.slices, slice)) return;
+  const Work work = work_of(problem, panel, tile, slice, kShape.m, kShape.n());
+#pragma unroll 1
+  for (int i = thread_id(); i < kShape.m * kTokenThreads; i += kShape.waves() * kWaveSize) {
+    reduce(panel, problem.bias, problem.out,
+           {work.first_token - panel.first_token + i / kTokenThreads,
+            work.first_column - panel.first_column + i % kTokenThreads * kReduceColumns});
   }
 }
 

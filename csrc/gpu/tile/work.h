@@ -23,6 +23,7 @@ struct Panel {
   float* partials;  // null with one slice
   int64_t partial_token_stride;
   int64_t partial_slice_stride;
+  uint64_t* flags;         // null unless this launch adds up its slices
   int64_t partial_origin;  // the index in `partials` that token 0, column 0 would have
 };
 

@@ -101,6 +101,21 @@ CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   return pairs;
 }
 
+// The byte permute looks the eight magnitudes up: their low bytes, and then their high ones.
+CK_DEVICE Words<4> look_up_fp4(uint32_t codes, const Chunk& table) {
+  Words<4> pairs;
+#pragma unroll
+  for (int odd = 0; odd < 2; ++odd) {
+    const uint32_t magnitudes = codes >> 4 * odd & 0x07070707U;
+    const uint32_t signs = codes << (4 - 4 * odd) & 0x80808080U;
+    const uint32_t low = __builtin_amdgcn_perm(table[1], table[0], magnitudes);
+    const uint32_t high = __builtin_amdgcn_perm(table[3], table[2], magnitudes) ^ signs;
+    pairs[odd] = pick_bytes<0x6240>(low, high);
+    pairs[odd + 2] = pick_bytes<0x7351>(low, high);
+  }
+  return pairs;
+}
+
 // NVIDIA's alone.
 template <Math kMath>
 extern const float kOrderedNibbleDivisor;
@@ -133,8 +148,7 @@ CK_DEVICE Words<4> scaled_fp4(uint32_t codes, uint32_t exponent) {
 
 #else
 
-// The same by the byte permute, which looks the eight magnitudes up, high and low bytes apart.
-// Only bfloat16 takes an exponent other than 127.
+// The same by a table. Only bfloat16 takes an exponent other than 127.
 template <Math kMath>
 CK_DEVICE Words<4> scaled_fp4(uint32_t codes, uint32_t exponent) {
   constexpr bool kBFloat16 = kMath == Math::kBFloat16;
@@ -143,22 +157,10 @@ CK_DEVICE Words<4> scaled_fp4(uint32_t codes, uint32_t exponent) {
   const uint32_t from_one = kBFloat16 ? exponent * kDouble + 0x00400000U : 0x3E003C00U;
   const uint32_t from_two = kBFloat16 ? from_one + kDouble : 0x42004000U;
   const uint32_t from_four = kBFloat16 ? from_two + kDouble : 0x46004400U;
-  Words<4> pairs;
-#pragma unroll
-  for (int odd = 0; odd < 2; ++odd) {
-    const uint32_t magnitudes = codes >> 4 * odd & 0x07070707U;
-    const uint32_t signs = codes << (4 - 4 * odd) & 0x80808080U;
-    const uint32_t high =
-        signs | __builtin_amdgcn_perm(pick_bytes<0x7531>(from_two, from_four),
-                                      pick_bytes<0x7531>(zero_and_half, from_one), magnitudes);
-    const uint32_t low =
-        kBFloat16 ? __builtin_amdgcn_perm(pick_bytes<0x6420>(from_two, from_four),
-                                          pick_bytes<0x6420>(zero_and_half, from_one), magnitudes)
-                  : 0;
-    pairs[odd] = pick_bytes<0x6240>(low, high);
-    pairs[odd + 2] = pick_bytes<0x7351>(low, high);
-  }
-  return pairs;
+  return look_up_fp4(
+      codes,
+      {pick_bytes<0x6420>(zero_and_half, from_one), pick_bytes<0x6420>(from_two, from_four),
+       pick_bytes<0x7531>(zero_and_half, from_one), pick_bytes<0x7531>(from_two, from_four)});
 }
 
 #endif
@@ -186,6 +188,25 @@ CK_DEVICE Words<4> widen_mxfp4(uint32_t codes, uint32_t scale, int /*half*/) {
     }
   }
   return pairs;
+}
+
+// The scale's products with FP4's eight magnitudes: their low bytes, and then their high ones.
+using Nvfp4Factor = Chunk;
+inline constexpr float kNvfp4Divisor = 1;
+
+template <Math kMath>
+CK_DEVICE Nvfp4Factor nvfp4_factor(float scale) {
+  const auto pair = [scale](float low, float high) {
+    return exact_pair<kMath>(low * scale, high * scale);
+  };
+  const Chunk pairs = {pair(0, 0.5F), pair(1, 1.5F), pair(2, 3), pair(4, 6)};
+  return {pick_bytes<0x6420>(pairs[0], pairs[1]), pick_bytes<0x6420>(pairs[2], pairs[3]),
+          pick_bytes<0x7531>(pairs[0], pairs[1]), pick_bytes<0x7531>(pairs[2], pairs[3])};
+}
+
+template <Math kMath>
+CK_DEVICE Words<4> widen_nvfp4(uint32_t codes, const Nvfp4Factor& factor) {
+  return look_up_fp4(codes, read_chunk(factor));
 }
 
 template <Math kMath>

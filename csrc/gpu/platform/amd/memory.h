@@ -14,7 +14,22 @@ CK_DEVICE T pinned(T value) {
 
 template <int kCount>
 CK_DEVICE Words<kCount> load_streaming(const uint8_t* address) {
-  return load_vector<kCount>(address);
+  const auto vector =
+      __builtin_nontemporal_load(reinterpret_cast<const Vector<uint32_t, kCount>*>(address));
+  Words<kCount> words;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) words[i] = vector[i];
+  return words;
+}
+
+CK_DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+
+CK_DEVICE uint64_t device_load(const uint64_t* address) {
+  return __hip_atomic_load(address, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+CK_DEVICE uint64_t device_exchange(uint64_t* address, uint64_t value) {
+  return __hip_atomic_exchange(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 CK_DEVICE void prefetch_l2(const void* /*address*/, uint32_t /*bytes*/) {}

@@ -158,6 +158,21 @@ CK_DEVICE Words<4> widen_mxfp4(uint32_t codes, uint32_t scales, int half) {
                       mov_half_twice(bit_cast<uint32_t>(scale), 1));
 }
 
+// Holds both the scale and most of the way back from tiny_fp4().
+using Nvfp4Factor = uint16_t;
+inline constexpr float kNvfp4Divisor = 128;
+
+template <Math kMath>
+CK_DEVICE Nvfp4Factor nvfp4_factor(float scale) {
+  constexpr float kBack = (kMath == Math::kFloat16 ? 0x1p14F : 0x1p126F) / kNvfp4Divisor;
+  return static_cast<uint16_t>(round_pair<kMath>(scale * kBack, 0));
+}
+
+template <Math kMath>
+CK_DEVICE Words<4> widen_nvfp4(uint32_t codes, Nvfp4Factor factor) {
+  return times<kMath>(tiny_fp4<kMath>(codes), mov_half_twice(factor, 0));
+}
+
 template <Math kMath>
 CK_DEVICE Words<2> widen_int8(uint32_t codes) {
   if constexpr (kMath == Math::kFloat16) {

@@ -29,6 +29,18 @@ CK_DEVICE Words<kCount> load_streaming(const uint8_t* address) {
   return bit_cast<Words<kCount>>(__ldcs(reinterpret_cast<const Vector*>(address)));
 }
 
+CK_DEVICE void device_fence() { asm volatile("fence.sc.gpu;" ::: "memory"); }
+
+CK_DEVICE uint64_t device_load(const uint64_t* address) {
+  uint64_t value = 0;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+CK_DEVICE uint64_t device_exchange(uint64_t* address, uint64_t value) {
+  return atomicExch(reinterpret_cast<unsigned long long*>(address), value);
+}
+
 // Does nothing before sm_90.
 CK_DEVICE void prefetch_l2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900

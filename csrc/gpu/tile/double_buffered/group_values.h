@@ -120,33 +120,34 @@ class GroupValueStage {
   uint32_t codes_[kLoads] = {};
 };
 
-// The E8M0 scales of the tile's columns if `kOfColumns`, and else of its tokens. Those of a step
-// are one load where they lie side by side.
+// The one-byte scales of the tile's columns if `kOfColumns`, and else of its tokens. Those of a
+// span are one load where they lie side by side.
 template <typename C, bool kOfColumns>
 class MicroscaleStage {
-  static constexpr int kStageSteps = C::kWavesK * C::kSteps;
+  static constexpr int kSpan = lesser(C::kStep, 4 * C::kGroup);  // of K
+  static constexpr int kStageSpans = C::kWavesK * C::kDepth / kSpan;
   // Each wave fetches the scales of its own weights. Those of the tokens are shared out.
   static constexpr int kThreads = kOfColumns ? kWaveSize : C::kThreads;
   static constexpr int kCount = kOfColumns ? C::kFragmentsN * kTileRows : C::kTileM;
-  static constexpr int kSteps = kOfColumns ? C::kSteps : kStageSteps;
-  static constexpr int kIndexStep = kThreads / kSteps;
+  static constexpr int kSpans = kOfColumns ? C::kDepth / kSpan : kStageSpans;
+  static constexpr int kIndexStep = kThreads / kSpans;
   static constexpr int kLoads = ceil_div(kCount, kIndexStep);
-  static constexpr int kGroups = C::kStep / C::kGroup;
-  static constexpr int kGroupShift = 5;
+  static constexpr int kGroups = kSpan / C::kGroup;
+  static constexpr int kGroupShift = C::kIsNvfp4 ? 4 : 5;
   // Joining single bytes waits for their loads, so NVIDIA puts it off until commit(). AMD's
   // compiler would then wait on the path that loads words too, which is the one that AMD nearly
   // always takes.
   static constexpr bool kJoinsLate = !kLoadsAnyAddress;
   using Packed = std::conditional_t<kGroups == 4, uint32_t, uint16_t>;
-  static_assert(kThreads % kSteps == 0 && C::kGroup == 1 << kGroupShift);
+  static_assert(kThreads % kSpans == 0 && C::kGroup == 1 << kGroupShift);
 
  public:
-  // The padding keeps the steps of one index, which neighbouring threads write, in separate banks.
+  // The padding keeps the spans of one index, which neighbouring threads write, in separate banks.
   struct alignas(16) Buffer {
-    Words<1> words[kStageSteps][(kOfColumns ? C::kTileN : kCount) + (kSteps > 1 ? 32 / kSteps : 0)];
+    Words<1> words[kStageSpans][(kOfColumns ? C::kTileN : kCount) + (kSpans > 1 ? 32 / kSpans : 0)];
 
-    [[nodiscard]] CK_DEVICE const uint8_t* codes(int step, int index) const {
-      return reinterpret_cast<const uint8_t*>(&words[step][index]);
+    [[nodiscard]] CK_DEVICE const uint8_t* codes(int span, int index) const {
+      return reinterpret_cast<const uint8_t*>(&words[span][index]);
     }
   };
 
@@ -166,9 +167,9 @@ class MicroscaleStage {
 
   CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
     if (!takes_part()) return;
-    uint32_t k = stage_k + step() * C::kStep;
+    uint32_t k = stage_k + span() * kSpan;
     if (k >= k_end) k = 0;  // any scale of the same row will do there
-    came_packed_ = takes_words_ && k + C::kStep <= k_end;
+    came_packed_ = takes_words_ && k + kSpan <= k_end;
     if (__builtin_expect(came_packed_, true)) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
@@ -192,7 +193,7 @@ class MicroscaleStage {
   CK_DEVICE void commit(Buffer& buffer) const {
     if (!takes_part()) return;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) buffer.words[step()][index(i)] = {word(i)};
+    for (int i = 0; i < kLoads; ++i) buffer.words[span()][index(i)] = {word(i)};
   }
 
   // Whether widen_mxfp4() may take its quick way with all that the wave has fetched.
@@ -205,13 +206,13 @@ class MicroscaleStage {
 
  private:
   static CK_DEVICE int thread() { return kOfColumns ? lane_id() : thread_id(); }
-  static CK_DEVICE int step() {
-    return (kOfColumns ? C::wave_k() * kSteps : 0) + thread() % kSteps;
+  static CK_DEVICE int span() {
+    return (kOfColumns ? C::wave_k() * kSpans : 0) + thread() % kSpans;
   }
   static CK_DEVICE int index(int load) {
-    return (kOfColumns ? C::first_wave_column() : 0) + thread() / kSteps + load * kIndexStep;
+    return (kOfColumns ? C::first_wave_column() : 0) + thread() / kSpans + load * kIndexStep;
   }
-  static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || thread() / kSteps < kCount; }
+  static CK_DEVICE bool takes_part() { return kIndexStep <= kCount || thread() / kSpans < kCount; }
 
   static CK_DEVICE uint32_t upper_bytes(const uint32_t (&codes)[4]) {
     return codes[1] << 8 | codes[2] << 16 | codes[3] << 24;

@@ -39,7 +39,7 @@ class DoubleBufferedLoop {
       Exchange exchange;
     };
     EpilogueTerms<C::kTileM, C::kTileN> terms;
-    WideningTable<C::kMath> tables[C::kWidensBytes || C::kWidensActivations ? 2 : 1];
+    typename Multiplier<C>::Table tables[C::kWidensBytes || C::kWidensActivations ? 2 : 1];
   };
 
  public:
@@ -88,6 +88,7 @@ class DoubleBufferedLoop {
         column_scales_.fill_if_unused(buffer.column_scales);
       }
     }
+    if constexpr (C::kIsNvfp4) shared_.tables[0].fill(problem_.b_scale.format, C::kThreads);
     if constexpr (C::kWidensBytes) {
       if (needs_table(problem_.b.format)) shared_.tables[0].fill(problem_.b.format, C::kThreads);
     }
@@ -124,14 +125,14 @@ class DoubleBufferedLoop {
       Buffer& buffer = shared_.buffers[parity];
       commit(buffer);
       WaveStage<C> stage{.codes = codes_, .left = work_.k_end - k};
-      if constexpr (C::kScaling == Scaling::kFolded) {
+      if constexpr (C::kScaling == Scaling::kFolded && !C::kIsNvfp4) {
         stage.scales_are_usual = column_scales_.are_usual();
       }
       // A fetch past the end is harmless, and to a large tile cheaper than a branch.
       if (C::kTileM > 16 || k + C::kTileK < work_.k_end) fetch(k + C::kTileK);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
-      multiplier_.template multiply<kChained>(buffer, stage, with_widener);
+      multiplier_.template multiply<kChained>(buffer, stage, shared_.tables[0], with_widener);
     }
   }
 

@@ -48,11 +48,12 @@ class Multiplier {
  public:
   using Sums = WaveSums<C::kTileM, C::kFragmentsN>;
 
+  using Table = std::conditional_t<C::kIsNvfp4, Nvfp4Table<kMath>, WideningTable<kMath>>;
+
   // Calls `use` with a function that turns a word of weights into what the instruction takes. That
   // function is also shown the word's zero point.
   template <typename Use>
-  static CK_DEVICE void with_widener(const GemmProblem& problem, const WideningTable<kMath>& table,
-                                     Use use) {
+  static CK_DEVICE void with_widener(const GemmProblem& problem, const Table& table, Use use) {
     const Format format = problem.b.format;
     if constexpr (C::kWidensBytes) {
       with_byte_widener(format, table, [&](auto widen) {
@@ -75,13 +76,16 @@ class Multiplier {
   // With kChained the instruction adds to the sums itself, as no scale comes between.
   // `with_widener` is as above, or has made its choice already.
   template <bool kChained, typename WithWidener>
-  CK_DEVICE void multiply(const Buffer& buffer, const Stage& stage, WithWidener with_widener) {
-    if constexpr (C::kScaling == Scaling::kFolded) multiply_folded(buffer, stage);
+  CK_DEVICE void multiply(const Buffer& buffer, const Stage& stage, const Table& table,
+                          WithWidener with_widener) {
+    if constexpr (C::kScaling == Scaling::kFolded && !C::kIsNvfp4) multiply_mxfp4(buffer, stage);
 #pragma unroll
     for (int i = 0; i < C::kSteps && !is_past(i, stage.left); ++i) {
       const Codes& codes = stage.codes.steps[i];
       if constexpr (C::kScaling == Scaling::kHardware) {
         multiply_microscaled(buffer, step_of(i), codes);
+      } else if constexpr (C::kIsNvfp4) {
+        multiply_nvfp4(buffer, step_of(i), codes, table);
       } else if constexpr (!C::kMicroscaled) {
         Fragments weights;
         with_widener([&](auto widen) { widen_step(buffer, step_of(i), codes, widen, weights); });
@@ -93,9 +97,10 @@ class Multiplier {
 
   // Some weights widen to a fixed fraction of their value.
   CK_DEVICE void restore_magnitude() {
-    constexpr float kDivisor = C::kScaling == Scaling::kFolded ? kMxfp4Divisor
-                               : C::kWidensNibbles             ? kNibbleDivisor<kMath>
-                                                               : 1;
+    constexpr float kDivisor = C::kIsNvfp4                       ? kNvfp4Divisor
+                               : C::kScaling == Scaling::kFolded ? kMxfp4Divisor
+                               : C::kWidensNibbles               ? kNibbleDivisor<kMath>
+                                                                 : 1;
 #pragma unroll
     for (auto& token : sums.tokens) {
 #pragma unroll
@@ -119,7 +124,7 @@ class Multiplier {
     return C::first_wave_column() + fn * kTileRows + Lanes::operand_row() + i;
   }
 
-  // `widen` is told each word's fragment, column and piece.
+  // `widen` is told each word's fragment, column and number.
   template <typename Widen>
   static CK_DEVICE void widen_words(const Codes& codes, Fragments& fragments, Widen widen) {
 #pragma unroll
@@ -128,8 +133,7 @@ class Multiplier {
       for (int i = 0; i < Lanes::kOperandRows; ++i) {
 #pragma unroll
         for (int word = 0; word < C::kCodeWords; ++word) {
-          fragments[fn][i].set_part(word,
-                                    widen(codes[fn][i][word], fn, i, 4 * word / C::kPieceBytes));
+          fragments[fn][i].set_part(word, widen(codes[fn][i][word], fn, i, word));
         }
       }
     }
@@ -138,7 +142,7 @@ class Multiplier {
   template <typename Widen>
   static CK_DEVICE void widen_step(const Buffer& buffer, int step, const Codes& codes, Widen widen,
                                    Fragments& fragments) {
-    widen_words(codes, fragments, [&](uint32_t word, int fn, int i, int /*piece*/) {
+    widen_words(codes, fragments, [&](uint32_t word, int fn, int i, int /*number*/) {
       return widen(word, buffer.zeros.codes[C::kHasZeros ? operand_column(fn, i) : 0][step]);
     });
   }
@@ -151,11 +155,11 @@ class Multiplier {
   }
 
   // A piece lies within one group, whose scale therefore goes into the weights.
-  CK_DEVICE void multiply_folded(const Buffer& buffer, const Stage& stage) {
+  CK_DEVICE void multiply_mxfp4(const Buffer& buffer, const Stage& stage) {
     const auto widen = [&](auto is_usual, int s, Fragments& fragments) {
-      widen_words(stage.codes.steps[s], fragments, [&](uint32_t word, int fn, int i, int piece) {
+      widen_words(stage.codes.steps[s], fragments, [&](uint32_t word, int fn, int i, int number) {
         const uint32_t scales = piece_scales(buffer, step_of(s), fn, i);
-        return widen_mxfp4<decltype(is_usual)::value>(word, scales, piece);
+        return widen_mxfp4<decltype(is_usual)::value>(word, scales, 4 * number / C::kPieceBytes);
       });
     };
     const auto choose = [&](auto use) {
@@ -181,6 +185,20 @@ class Multiplier {
         choose([&](auto is_usual) { widen(is_usual, s, fragments); });
       });
     }
+  }
+
+  // Two words of weights share a scale.
+  CK_DEVICE void multiply_nvfp4(const Buffer& buffer, int step, const Codes& codes,
+                                const Table& table) {
+    constexpr int kPieceGroups = C::kPieceBytes / 8;
+    Fragments weights;
+    widen_words(codes, weights, [&](uint32_t word, int fn, int i, int number) {
+      const int piece = number / 2 / kPieceGroups * Lanes::kGroups + Lanes::group();
+      const uint32_t group = step * C::kStep / C::kGroup + piece * kPieceGroups;
+      const uint8_t* scales = buffer.column_scales.codes(group / 4, operand_column(fn, i));
+      return widen_nvfp4<kMath>(word, table.factors[scales[group % 4 + number / 2 % kPieceGroups]]);
+    });
+    multiply_chained(buffer, step, weights);
   }
 
   // The instruction adds to the sums itself.

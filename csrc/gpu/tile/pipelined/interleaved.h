@@ -1,10 +1,9 @@
 // AMD's pipelined main loop: out = A B^T for one tile and one slice of K, for FP8, INT8, MXFP8,
 // MXFP4 and INT4 x 16-bit.
 //
-// Tile     32 to 256 tokens by 128 or 256 columns. Each wave has 16 or 32 columns and all tokens.
-// Roles    Every wave both loads and multiplies. A CU takes only 32 KB of loads at a time and
-// stalls
-//          the wave that asks for more, so loads go out one by one between matrix instructions.
+// Tile     16 to 256 tokens by 64 to 256 columns. Each wave has 16 or 32 columns and all tokens.
+// Roles    Every wave both loads and multiplies. A CU takes only 32 KB of loads at a time, and
+//          stalls a wave that asks for more, so loads go out singly between matrix instructions.
 // Memory   Weights and zero points: global -> registers, a ring of kStages.
 //          Activations and scales: global -> registers, a ring of kStages -> two LDS buffers.
 //          One barrier a stage, placed early so that the next stage's first reads hide as well.
@@ -40,7 +39,7 @@ class InterleavedLoop {
   static constexpr int kSteps = kParts * kFragmentsM;
   static constexpr int kStepSlots = kPartWords / kAtomWords * kFragmentsN;
   // The steps by which reads from the LDS run ahead.
-  static constexpr int kAhead = kPartWords == 4 && kSteps > 2 ? 2 : 1;
+  static constexpr int kAhead = lesser(kPartWords == 4 ? 2 : 1, kSteps / 2);
 
   using Activations = ActivationBuffer<C>;
   using Scales = StageScales<C>;
@@ -134,8 +133,7 @@ class InterleavedLoop {
           lesser(chunk_of(k) + i / kFragmentsN * Lanes::kGroups + Lanes::group(), last);
       const uint32_t offset =
           weight_offsets_[i % kFragmentsN] + (chunk - Lanes::group()) * chunk_stride();
-      first.weights[i / kFragmentsN][i % kFragmentsN] =
-          load_whole<WholeChunk>(problem_.b.data + offset);
+      first.weights[i / kFragmentsN][i % kFragmentsN] = load_weights(problem_.b.data + offset);
     }
 #pragma unroll
     for (int fn = 0; fn < kZeroLoads; ++fn) first.zeros[fn] = zeros_.load(fn, k);
@@ -230,8 +228,9 @@ class InterleavedLoop {
         load_ahead<kPhase>(stage, step * kStepSlots + slot);
         keep_order();
       }
-      if constexpr (kScalesSums) keep_scales(step);
+      if constexpr (kScalesSums) keep_for_scaling(step);
     }
+    if constexpr (kAhead == 0) block_barrier();
   }
 
   // ---- From global memory to registers, and on to the LDS
@@ -244,6 +243,12 @@ class InterleavedLoop {
 
   static CK_DEVICE uint32_t activation_bytes(uint32_t k) {
     return k / Activations::kChunkElements * kChunkBytes;
+  }
+
+  // Decode reads a weight once, so it should not push activations and scales out of the caches.
+  static CK_DEVICE WholeChunk load_weights(const uint8_t* address) {
+    if constexpr (C::kTileM <= 16) return bit_cast<WholeChunk>(load_streaming<4>(address));
+    return load_whole<WholeChunk>(address);
   }
 
   // Spreads a stage's loads evenly over the slots before the barrier. Weights replace those of the
@@ -273,8 +278,7 @@ class InterleavedLoop {
       const int fn = i % kFragmentsN;
       const uint8_t* chunks =
           problem_.b.data + (chunk_of(k) + i / kFragmentsN * Lanes::kGroups) * chunk_stride();
-      to.weights[i / kFragmentsN][fn] =
-          load_whole<WholeChunk>(offset_from(chunks, weight_offsets_[fn]));
+      to.weights[i / kFragmentsN][fn] = load_weights(offset_from(chunks, weight_offsets_[fn]));
     } else if (i -= kWeightLoads; i < kZeroLoads) {
       to.zeros[i] = zeros_.load(i, k);
     } else if (i -= kZeroLoads; i < Activations::kLoads) {
@@ -390,8 +394,13 @@ class InterleavedLoop {
     }
   }
 
-  CK_DEVICE void keep_scales(int step) {
+  CK_DEVICE void keep_for_scaling(int step) {
     if (!ends_group(step)) return;
+#pragma unroll
+    for (int i = 0; i < kFragmentsN * kResults; ++i) {
+      late_sums_[i / kResults][i % kResults] =
+          accumulators_[fragment_of(step)][i / kResults][i % kResults];
+    }
     late_scales_ = operands_[step].column_scales;
     if constexpr (C::kHasTokenScales) {
       const float product = late_scales_.of[0][0] * operands_[step].token_scale;
@@ -409,7 +418,7 @@ class InterleavedLoop {
     for (int i = 0; i < kShare; ++i) {
       const int fn = (slot * kShare + i) / kResults;
       const int result = (slot * kShare + i) % kResults;
-      sums_.add(fm, fn, result, static_cast<float>(accumulators_[fm][fn][result]),
+      sums_.add(fm, fn, result, static_cast<float>(late_sums_[fn][result]),
                 late_scales_.of[fn][result % kLaneScales]);
       pin_here(sums_.at(fm, fn, result));
     }
@@ -448,6 +457,7 @@ class InterleavedLoop {
   ColumnScales column_scales_{};
   ColumnScales late_scales_{};
   typename Atom<kMath>::Sum accumulators_[kFragmentsM][kFragmentsN][kResults] = {};
+  typename Atom<kMath>::Sum late_sums_[kFragmentsN][kResults] = {};
   Sums sums_{};
 };
 

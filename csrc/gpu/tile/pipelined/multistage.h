@@ -1,9 +1,9 @@
 // NVIDIA's pipelined main loop: out = A B^T for one tile and one slice of K, for FP8, INT8 and
 // INT4 x 16-bit.
 //
-// Tile     32 to 128 tokens by 128 or 256 columns, and 128 of K to a stage. Warps lie along M and
-// N. Roles    Every warp both loads and multiplies. Memory   Both operands: global -> cp.async -> a
-// ring of kStages in shared memory -> ldmatrix ->
+// Tile     32 to 128 tokens by 128 or 256 columns, by 128 of K. Warps lie along M and N.
+// Roles    Every warp both loads and multiplies.
+// Memory   Both operands: global -> cp.async -> a ring of kStages in shared memory -> ldmatrix ->
 //          registers, one step of 32 ahead of mma.sync. One barrier a stage.
 //          Scales: global -> registers -> two shared buffers. Zero points: global -> registers.
 // Sums     A stage is one scale group, which is summed from zero, then scaled and added in fp32.
@@ -55,6 +55,10 @@ class MultistageLoop {
     typename Scales::Buffer scales[2];
     EpilogueTerms<C::kTileM, C::kTileN> terms;
   };
+
+  // An RTX card's limit. The scheduler has a little too, and the ring starts on a multiple of 128.
+  static_assert(kArchitecture == Architecture::kSm90 ||
+                sizeof(Shared) + 256 + kStages * kSlotBytes <= 99 * 1024);
 
   // A lane's operands of one step.
   static constexpr int kStepWords = kStepK / Lanes::kGroups * C::kMathBits / 32;
