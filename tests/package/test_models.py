@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_ck
 from torch_ck import QuantLinear
-from torch_ck._models.progress import layer_by_layer
+from torch_ck._models.progress import Trimmer
 
 pytestmark = pytest.mark.slow
 
@@ -132,7 +132,9 @@ def test_layers_whose_parent_reads_the_weight_stay(architecture, sizes, left):
 def test_freed_memory_is_given_back_a_bounded_number_of_times(monkeypatch):
     calls = []
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(malloc_trim=calls.append))
-    assert len(list(layer_by_layer(dict.fromkeys(range(5000), 10**8), "", show=False))) == 5000
+    trimmer = Trimmer(5000 * 10**8)
+    for _ in range(5000):
+        trimmer.count(10**8)
     assert 32 <= len(calls) <= 64
 
 

@@ -1,28 +1,33 @@
 """Works through a model's layers, with a progress bar and without piling up freed memory."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 _TRIMS = 64
 _FEWEST_BYTES = 4 << 20
 
 
-def layer_by_layer(sizes: dict[str, int], label: str, show: bool) -> Iterator[str]:
-    """`sizes` has each layer's bytes.
+def with_progress(names: Collection[str], label: str, show: bool) -> Iterable[str]:
+    if not show:
+        return names
+    from tqdm.auto import tqdm  # an optional dependency
 
-    glibc seldom reuses the holes that aligned temporaries leave, and keeps one for each layer.
+    return tqdm(names, desc=label)
+
+
+class Trimmer:
+    """glibc seldom reuses the holes that aligned temporaries leave, and keeps one for each layer.
+
     Giving them back walks the whole heap, so that happens a bounded number of times.
     """
-    names: Iterable[str] = sizes
-    if show:
-        from tqdm.auto import tqdm  # an optional dependency
 
-        names = tqdm(names, desc=label)
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    step, since_trim = max(sum(sizes.values()) // _TRIMS, _FEWEST_BYTES), 0
-    for name in names:
-        yield name
-        since_trim += sizes[name]
-        if trim and since_trim >= step:
-            trim(0)
-            since_trim = 0
+    def __init__(self, total_bytes: int) -> None:
+        self.trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self.step, self.since_trim = max(total_bytes // _TRIMS, _FEWEST_BYTES), 0
+
+    def count(self, nbytes: int) -> None:
+        """Notes that this many bytes of the total have been worked through."""
+        self.since_trim += nbytes
+        if self.trim and self.since_trim >= self.step:
+            self.trim(0)
+            self.since_trim = 0

@@ -24,11 +24,11 @@ from torch_ck._models import expert_modules, neighbours, offload
 from torch_ck._models.choice import is_linear
 from torch_ck._models.config import TorchCkConfig
 from torch_ck._models.plan import Plan
-from torch_ck._models.progress import layer_by_layer
+from torch_ck._models.progress import Trimmer, with_progress
 from torch_ck._models.saver import SavingQuantizer
 from torch_ck._models.sharding import Sharder
 from torch_ck._models.swap import accept_older_states
-from torch_ck._nn.experts import QuantExperts
+from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts
 from torch_ck._nn.linear import QuantLinear
 from torch_ck._nn.parallel import Group
 
@@ -170,10 +170,17 @@ class TorchCkQuantizer(SavingQuantizer):
         return swap.nbytes if swap and self.weighs_layers else param.element_size()
 
     def _build(self, name: str, device: torch.device) -> nn.Module:
-        built, sharder = self.plan.swaps[name].build(device), self.sharder
-        if isinstance(built, QuantLinear):
-            return sharder.linear(name, built) if sharder else built
-        module = self.plan.sources.experts[name]
+        swap, sharder, trimmer = self.plan.swaps[name], self.sharder, self.trimmer
+        made = swap.build(device)
+        if isinstance(made, QuantLinear):
+            trimmer.count(2 * swap.nbytes)
+            return sharder.linear(name, made) if sharder else made
+
+        def expert(index: int) -> Expert:
+            trimmer.count(2 * swap.nbytes // len(made))
+            return made[index]
+
+        module, built = self.plan.sources.experts[name], LazyExperts(len(made), expert)
         if sharder:
             experts: QuantExperts = sharder.experts(module, built)
         else:
@@ -212,8 +219,8 @@ class TorchCkQuantizer(SavingQuantizer):
         built: dict[
             nn.Module, nn.Module
         ] = {}  # a layer that is used in several places stays shared
-        sizes = {name: 2 * swap.nbytes for name, swap in plan.swaps.items()}
-        for name in layer_by_layer(sizes, "Loading quantized layers", self.request.progress):
+        self.trimmer = Trimmer(2 * sum(swap.nbytes for swap in plan.swaps.values()))
+        for name in with_progress(plan.swaps, "Loading quantized layers", self.request.progress):
             if (hidden := plan.sources.modules[name]) not in built:
                 built[hidden] = self._place(name, hidden).eval()
             model.set_submodule(name, built[hidden])
@@ -225,5 +232,5 @@ class TorchCkQuantizer(SavingQuantizer):
         neighbours.introduce(model)
         # Transformers' own references to this object must not keep the model or its files.
         vars(plan).clear()
-        del self.plan, self.model, self.request, self.sharder
+        del self.plan, self.model, self.request, self.sharder, self.trimmer
         return model

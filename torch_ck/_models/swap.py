@@ -18,7 +18,7 @@ from torch_ck._models.choice import (
     patterns_of,
     weight_of,
 )
-from torch_ck._models.progress import layer_by_layer
+from torch_ck._models.progress import Trimmer, with_progress
 from torch_ck._nn.experts import Expert, LazyExperts, QuantExperts
 from torch_ck._nn.layer import QuantLayer
 from torch_ck._nn.linear import quantize_layer
@@ -57,7 +57,8 @@ def _swap(
     shared = {names[0]: names for names in places.values()}
     sizes = {name: sum(x.nbytes for x in model.get_submodule(name).parameters()) for name in shared}
     neighbours.untie(model, names)
-    for first in layer_by_layer(sizes, "Quantizing", progress):
+    trimmer = Trimmer(sum(sizes.values()))
+    for first in with_progress(shared, "Quantizing", progress):
         module = model.get_submodule(first)
         layer = _quantized(module, scheme, activations)
         # The tables themselves move over, so that the hooks' handles still remove them.
@@ -65,6 +66,7 @@ def _swap(
             setattr(layer, table, getattr(module, table))
         for name in shared[first]:
             model.set_submodule(name, layer.train(module.training))
+        trimmer.count(sizes[first])
     neighbours.introduce(model)
 
 
