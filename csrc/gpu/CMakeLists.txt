@@ -1,7 +1,7 @@
 # The planners need no GPU toolchain.
 file(GLOB planners CONFIGURE_DEPENDS tile/*.cpp mhc/*.cpp moe/*.cpp moe/hopper/*.cpp
      hopper/*.cpp hopper/*/*.cpp)
-add_library(ck_planners STATIC dispatch.cpp ${planners})
+add_library(ck_planners STATIC dispatch.cpp tuning.cpp ${planners})
 
 # The same kernels become two libraries. A source has one language in a folder, hence two folders.
 file(GLOB kernel_sources CONFIGURE_DEPENDS quantize/*.cu mhc/*.cu tile/*.cu moe/*.cu)

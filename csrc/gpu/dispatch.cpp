@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "gpu/tuning.h"
+
 namespace torch_ck::gpu {
 namespace {
 
@@ -66,7 +68,7 @@ std::string known_targets() {
 DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
   const auto wgmma = wgmma_plan(problem, gpu);
   if (wgmma && !tiles_may_be_faster(*wgmma, problem)) return *wgmma;
-  const tile::TilePlan tiles = tile::plan_tiles(problem, gpu.info);
+  const tile::TilePlan tiles = tile::tuned_plan(problem, gpu.info);
   if (wgmma && !is_tuned(tiles)) return *wgmma;
   return tiles;
 }

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "gpu/dispatch.h"
+#include "gpu/tuning.h"
 
 namespace torch_ck::gpu {
 
@@ -13,12 +14,17 @@ class PlanCache {
  public:
   // `device` tells the GPUs of one process apart.
   const DensePlan& plan(const GemmProblem& problem, int device, const Gpu& gpu) {
+    if (const uint64_t winners = tile::winners_version(); winners != winners_) {
+      winners_ = winners;
+      entries_ = {};
+    }
     GemmProblem key = problem;
     keep_alignment(key.a.data, key.b.data, key.a_scale.data, key.b_scale.data, key.b_zero.data,
                    key.bias.data, key.outer_scale.data, key.out.data);
     for (const Entry& entry : entries_) {
       if (entry.key == key && entry.device == device) return entry.plan;
     }
+    tile::require_tuned_card(gpu.info);
     Entry& oldest = entries_[next_++ % entries_.size()];
     oldest = {key, device, gpu::plan(problem, gpu)};
     return oldest.plan;
@@ -44,6 +50,7 @@ class PlanCache {
 
   std::array<Entry, 16> entries_;
   size_t next_ = 0;
+  uint64_t winners_ = 0;
 };
 
 }  // namespace torch_ck::gpu

@@ -25,7 +25,7 @@ add_library(
 target_link_libraries(ck_ops PUBLIC ck_torch ck_planners)
 
 function(add_backend name)
-  add_library(torch_ck_${name} SHARED ${ARGN})
+  add_library(torch_ck_${name} SHARED ${ARGN} tuning.cpp)
   target_link_libraries(torch_ck_${name} PRIVATE ck_ops)
   target_link_options(torch_ck_${name} PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS torch_ck_${name} LIBRARY DESTINATION .)

@@ -89,7 +89,12 @@ def stream(which):
 
 
 class CUDAGraph:
-    def instantiate(self, captured):
+    def capture_begin(self):
+        strictest_mode = 0
+        hip("StreamBeginCapture", streams[-1], strictest_mode)
+
+    def capture_end(self):
+        hip("StreamEndCapture", streams[-1], byref(captured := c_void_p()))
         self.executable = result_of("GraphInstantiate", c_void_p, captured, None, None, c_size_t())
 
     def replay(self):
@@ -98,12 +103,10 @@ class CUDAGraph:
 
 @contextlib.contextmanager
 def graph(into, **options):
-    side, strictest_mode = options.get("stream") or Stream(), 0
-    with stream(side):
-        hip("StreamBeginCapture", side.handle, strictest_mode)
+    with stream(options.get("stream") or Stream()):
+        into.capture_begin()
         yield
-        hip("StreamEndCapture", side.handle, byref(captured := c_void_p()))
-    into.instantiate(captured)
+        into.capture_end()
 
 
 def device_count():

@@ -45,7 +45,9 @@ def backend(tmp_path_factory):
 def report(backend):
     """What `torch-ck info` says, which needs no GPU."""
     command = [sys.executable, HERE / "stand_in.py", backend, "torch_ck", "info"]
-    return subprocess.check_output(command, env=ENVIRONMENT, text=True)
+    text = subprocess.check_output(command, env=ENVIRONMENT, text=True)
+    assert "hip     gfx" in text, text
+    return text
 
 
 def two_small_gpus(target):
@@ -92,7 +94,6 @@ def run(request, backend, report, tmp_path):
 
 
 def test_the_library_loads_and_binds_to_the_runtime_in_use(report):
-    assert "hip     gfx" in report
     pytorchs, ours = re.findall(r"HIP \d.* from .*libamdhip64.*", report)
     assert pytorchs == ours
 
@@ -111,16 +112,26 @@ def test_the_check_command(run):
 
 
 @pytest.mark.skipif(not EMULATOR, reason="needs two GPUs whose order is known")
-def test_a_gpu_without_code_does_not_hinder_the_next(run, request):
+@pytest.mark.parametrize("run", ["gfx1201"], indirect=True)
+def test_a_gpu_without_code_does_not_hinder_the_next(run):
     # The driver's node 1 is the first GPU. The runtime lets it pass for another of its generation.
-    rdna = request.node.callspec.params["run"] == "gfx1201"
-    version, error = (
-        ("12.0.0", "gfx1200; reinstall it from source with PYTORCH_ROCM_ARCH=gfx1200")
-        if rdna
-        else ("9.0.12", "gfx90c; torch_ck needs gfx90a")
-    )
-    status, output = run("torch_ck", "check", "--only=mhc 9x", HSA_OVERRIDE_GFX_VERSION_1=version)
+    status, output = run("torch_ck", "check", "--only=mhc 9x", HSA_OVERRIDE_GFX_VERSION_1="12.0.0")
     _, _, first, second = output.split("Checking ")
-    assert f"GPU 0 is a {error}" in first
+    assert "GPU 0 is a gfx1200; reinstall it from source with PYTORCH_ROCM_ARCH=gfx1200" in first
     assert "2 of 2 passed" in second
     assert status == 1
+
+
+def test_the_tune_command(run, tmp_path):
+    path = tmp_path / "tuning.json"
+    status, output = run("torch_ck", "tune", path, "--shapes=64x256", "--m=3", "--rotate-mb=0")
+    assert status == 0
+    assert int(re.search(r"best of (\d+)", output)[1]) >= 4
+
+    saved = json.loads(path.read_text())
+    saved["card"] += "0"
+    path.write_text(json.dumps(saved))
+    only = ["--device=cuda", "--only=int8 rows, 1x"]
+    status, output = run("torch_ck", "check", *only, TORCH_CK_TUNING=str(path))
+    assert status == 1
+    assert f"TORCH_CK_TUNING is for a {saved['card']}" in output

@@ -5,11 +5,18 @@ import sys
 from collections.abc import Sequence
 
 import torch_ck
-from torch_ck._cli import check, demo, evaluate, info, quantize
-from torch_ck._ops import library
+from torch_ck._cli import check, demo, evaluate, info, quantize, tune
+from torch_ck._ops import library, tuning
 
 # Each has add_arguments and run. Its docstring is its line of help.
-_COMMANDS = {"info": info, "check": check, "demo": demo, "quantize": quantize, "evaluate": evaluate}
+_COMMANDS = {
+    "info": info,
+    "check": check,
+    "tune": tune,
+    "demo": demo,
+    "quantize": quantize,
+    "evaluate": evaluate,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if arguments.run not in (info.run, check.run):
             library.require_usable_hip()
+        if arguments.run is not tune.run:
+            tuning.use_named_file()
         arguments.run(arguments)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"torch-ck: {error}")

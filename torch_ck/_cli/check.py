@@ -9,6 +9,7 @@ import torch
 
 from torch_ck._check import SECTIONS
 from torch_ck._cli import info
+from torch_ck._cli.progress import show_progress
 from torch_ck._ops import library
 
 _FAILURES_SHOWN = 10
@@ -38,8 +39,8 @@ def _show_progress(text: str, verbose: bool) -> None:
     # A GPU fault ends the process, and leaves this as the last word.
     if verbose and text:
         print(text, file=sys.stderr, flush=True)
-    elif sys.stderr.isatty():
-        print(f"\r\x1b[K{text[:79]}", end="", file=sys.stderr, flush=True)
+    else:
+        show_progress(text)
 
 
 def _failures(device: torch.device, only: list[str], verbose: bool) -> Iterator[str]:

@@ -80,7 +80,7 @@ def require_usable_hip() -> None:
         )
 
 
-def _started_as_command() -> bool:
+def started_as_command() -> bool:
     return Path(sys.argv[0]).name == "torch-ck" or ("-m", "torch_ck") in pairwise(sys.orig_argv)
 
 
@@ -95,7 +95,7 @@ if GPU_BACKEND and _LIBRARIES[GPU_BACKEND].exists():
 if "cuda" in FAULTS:
     warnings.warn(f"torch_ck runs on the CPU only: {FAULTS['cuda']}", stacklevel=1)
 # `torch-ck info` and `check` must get as far as explaining the fault.
-if not _started_as_command():
+if not started_as_command():
     require_usable_hip()
 
 
@@ -108,8 +108,12 @@ def built_backends() -> list[str]:
     return [backend for backend, path in _LIBRARIES.items() if path.exists()]
 
 
+def handle_of(backend: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(_LIBRARIES[backend]))
+
+
 def targets_of(backend: str) -> str:
     """The GPU targets of a loaded library, or the instruction set in use on the CPU."""
-    function = ctypes.CDLL(str(_LIBRARIES[backend])).torch_ck_targets
+    function = handle_of(backend).torch_ck_targets
     function.restype = ctypes.c_char_p
     return function().decode()
