@@ -112,6 +112,18 @@ def test_quantize(script, capsys):
     assert capsys.readouterr().out.count("8x256") == 2
 
 
+def test_formats_are_swept_on_the_cpu(script, capsys, monkeypatch):
+    sweep = script("cpu_formats")
+    monkeypatch.setattr(script("cpu"), "MIB", 1)
+    words = ["--shapes", "1024x1024", "--a", "float16", "fp4", "--b", "int4", "--budget", "0"]
+    words += ["--modes", "row", "32-zeros"]
+    assert sweep.main(words) == 0
+    assert "4 cases" in capsys.readouterr().out
+    monkeypatch.setattr(sweep, "multiply", lambda work, *_: torch.zeros(1, 1024))
+    with pytest.raises(SystemExit, match="wrong result"):
+        sweep.main(words)
+
+
 def test_formats_are_swept_and_ranked(script, capsys):
     words = ["--shapes", "128x256", "--m", "3", "--a", "float16", "fp4", "--b", "int4", "int8"]
     assert script("formats").main([*words, "--worst", "5", *SMALL]) == 0

@@ -168,7 +168,9 @@ class Worker {
       product.a_scales = whole.a_scales.from(k, 0);
       product.b_scales = scales.from(k, 0);
       Lookahead next;
-      if (k + plan_.step < span.depth) {
+      if (plan_.fetches_in_line) {
+        next = page_ahead(b, first_column, step);
+      } else if (k + plan_.step < span.depth) {
         next = lookahead(b, first_column, columns, step_at(span, k + plan_.step));
       } else if (!last) {
         next = lookahead(b, first_column + columns, columns, step_at(span, 0));

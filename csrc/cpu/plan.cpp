@@ -100,6 +100,15 @@ void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const
   }
 }
 
+// AMD's cores draw the most from memory in one ascending stream, and Intel's in several.
+bool prefers_one_stream() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
   const RowPermutation& permutation = problem.b.permutation;
   plan.panel_columns = plan.stream ? kTileRows : plan.kernels->columns;
@@ -141,6 +150,7 @@ Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const Thre
 
   const int stream_step = problem.b.preshuffled ? kStreamStep : kPlainStreamStep;
   plan.step = plan.stream ? stream_step : plan.kernels->panel_depth;
+  plan.fetches_in_line = plan.stream && problem.b.preshuffled && prefers_one_stream();
   if (finest == kWholeAxis) plan.group = std::min(plan.step, kLongestGroup);
   const int fitting = kPackedWords * plan.kernels->per_word / plan.cell_rows;
   const int longest = std::min(fitting, plan.stream ? kLongestStreamSpan : kLongestPanelSpan);

@@ -23,10 +23,11 @@ struct Plan {
   int64_t cells_down = 0;
   int64_t cells_across = 0;
 
-  int pass_cells = 0;     // the most cells whose sums a worker holds at once
-  int span = 0;           // the most elements of K that it packs at once
-  int panel_columns = 0;  // one tile's when streaming
-  int step = 0;           // the most that one call of a microkernel takes
+  int pass_cells = 0;            // the most cells whose sums a worker holds at once
+  int span = 0;                  // the most elements of K that it packs at once
+  int panel_columns = 0;         // one tile's when streaming
+  int step = 0;                  // the most that one call of a microkernel takes
+  bool fetches_in_line = false;  // a page ahead of the reads, rather than the next step
 };
 
 double multiplications(const GemmProblem& problem);

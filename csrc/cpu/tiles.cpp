@@ -68,6 +68,11 @@ Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span) {
   return {start, run_bytes, log2_runs, run_bytes};
 }
 
+Lookahead page_ahead(const Operand& b, int64_t first_row, Span span) {
+  return {.data = span_start(b, first_row, span) + kPageBytes,
+          .bytes = static_cast<int>(bytes_of(b.format, span.depth)) * kTileRows};
+}
+
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
                int64_t k, float* out) {
   if (values.row_shift == 0 && values.row_stride == 1) {

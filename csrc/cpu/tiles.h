@@ -21,6 +21,10 @@ const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint
 // `rows` is a power of two.
 Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span);
 
+// What lies a page beyond the start of sixteen preshuffled rows: their own tiles, then the next
+// rows'.
+Lookahead page_ahead(const Operand& b, int64_t first_row, Span span);
+
 // Decodes the values of consecutive rows at one place in K.
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
                int64_t k, float* out);

@@ -136,10 +136,17 @@ struct Avx2 {
     return _mm256_movemask_epi8(as<Bits>(mask)) != 0;
   }
 
-  // Lane i is the sum of vector i's lanes.
+  // Lane i is the sum of vector i's lanes. Blends, because horizontal adds are slow on Zen.
   CK_INLINE static Floats sum_each(const std::array<Floats, kLanes>& v) {
-    const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
-    const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    std::array<Floats, 4> pairs;
+    CK_UNROLL for (size_t i = 0; i < 4; ++i) {
+      const Floats crossed = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0x55);
+      pairs[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xAA) + _mm256_permute_ps(crossed, 0xB1);
+    }
+    const Floats low =
+        _mm256_blend_ps(pairs[0], pairs[1], 0xCC) + _mm256_shuffle_ps(pairs[0], pairs[1], 0x4E);
+    const Floats high =
+        _mm256_blend_ps(pairs[2], pairs[3], 0xCC) + _mm256_shuffle_ps(pairs[2], pairs[3], 0x4E);
     return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
   }
 };

@@ -71,14 +71,22 @@ struct OneRowKernels {
   template <Format kFormat>
   static void stream_as(const Product product, const uint8_t* tiles, const Lookahead next) {
     Bytes marks{};
-    int half_tiles = 0;
+    int64_t half_tiles = 0;
+    // One run that is as long as this step needs none of fetch()'s arithmetic.
+    const bool in_line = next.log2_runs == 0 && next.bytes >= product.depth * kTileRows;
     for (int k = 0; k < product.depth; k += product.group) {
       const int64_t end = std::min(k + product.group, product.depth);
       const float a_scale = product.a_scales.values != nullptr ? *product.a_scales.at(k) : 1.0F;
       CK_NO_UNROLL for (int64_t lane = 0; lane < kTileRows; lane += kLanes) {
         std::array<Floats, kLanes> sums{};
         for (int64_t i = k; i < end; i += kChunkBytes, ++half_tiles) {
-          if (half_tiles % 2 == 0) next.fetch<kTileBytes>(half_tiles >> 1);
+          if (in_line) {
+            const uint8_t* ahead = next.data + half_tiles * (kTileBytes / 2);
+            __builtin_prefetch(ahead);
+            __builtin_prefetch(ahead + kCacheLine);
+          } else if (half_tiles % 2 == 0) {
+            next.fetch<kTileBytes>(static_cast<int>(half_tiles >> 1));
+          }
           add_chunk<kFormat>(product.a + i, tiles + i * kTileRows + lane * kChunkBytes, sums,
                              marks);
         }
