@@ -55,20 +55,24 @@ def _choose(
 
 
 def choose_targets(for_rocm: bool) -> dict[str, Targets]:
-    """Those that a vendor's variable names if it is set, else the GPUs present."""
-    hip = _choose(
-        "PYTORCH_ROCM_ARCH",
-        machine.amd_gpus,
-        _hip_target,
-        "gfx90a, gfx942, gfx950, gfx110x, gfx115x, gfx1200, gfx1201 and gfx1250",
-    )
-    cuda = _choose(
-        "TORCH_CUDA_ARCH_LIST", machine.nvidia_gpus, _cuda_target, "8.0 and later, as in 8.9;9.0"
-    )
+    """Those that a vendor's variable names if it is set, else the GPUs present.
+
+    HIP comes first: unless PyTorch is for ROCm, it is the first to be given up.
+    """
+    supported = "gfx90a, gfx942, gfx950, gfx110x, gfx115x, gfx1200, gfx1201 and gfx1250"
+    hip = _choose("PYTORCH_ROCM_ARCH", machine.amd_gpus, _hip_target, supported)
+    if not for_rocm:
+        supported = "8.0 and later, as in 8.9;9.0"
+        cuda = _choose("TORCH_CUDA_ARCH_LIST", machine.nvidia_gpus, _cuda_target, supported)
+        return {"HIP": hip, "CUDA": cuda}
     # pip hides warnings, and nobody installs a ROCm PyTorch to use the CPU, or an NVIDIA GPU.
-    if for_rocm:
-        hip.required, cuda.required = True, False
-    return {"CUDA": cuda, "HIP": hip}
+    if not hip.names and not hip.required:
+        sys.exit(
+            f"torch_ck: PyTorch is for ROCm, but none of {supported} was found. Name your target, "
+            "as in PYTORCH_ROCM_ARCH=gfx942, or set that to nothing to build for the CPU alone."
+        )
+    hip.required = True
+    return {"HIP": hip, "CUDA": Targets("TORCH_CUDA_ARCH_LIST", [], required=False)}
 
 
 def describe(chosen: dict[str, Targets]) -> str:

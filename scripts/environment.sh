@@ -36,7 +36,10 @@ set_up() {
     touch "$venv/unfinished"
     # The build looks for these tools on the PATH, where borrowed ones would not be.
     "$venv/bin/pip" install --quiet --ignore-installed 'setuptools>=77' 'cmake>=3.26' ninja
-    "$venv/bin/pip" install 'torch>=2.10' | { grep -v 'already satisfied' || true; }
+    # With a bound, pip would also replace a borrowed 2.10.0a0.
+    if [[ -z $(cat "$venv"/lib/python*/site-packages/borrowed.pth) ]]; then
+      "$venv/bin/pip" install 'torch>=2.10'
+    fi
     echo "${PYTHON:-python3}" > "$venv/made-from"
     rm "$venv/unfinished"
   fi

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_ck
-from torch_ck._cli import main
+from torch_ck._cli import info, main
 
 
 @pytest.mark.slow
@@ -23,6 +23,7 @@ def test_everything_passes(device, capsys):
         ("quant_gemm_list", 1, "quant_gemm_list bf16 x int4"),
         ("quantize", 0, "quantize float8_e5m2 in blocks of (1, 128)"),
         ("quantize", 1, "quantize int8 in blocks of (128, 128)"),
+        ("quant_moe", None, "quant_moe"),
         ("mhc_pre", 1, "mhc 9x2x100 in float16"),
         ("mhc_post", None, "mhc 9x2x100 in float16"),
     ],
@@ -52,3 +53,10 @@ def test_one_wrong_element_fails(function, result, case, monkeypatch, capsys):
 def test_nothing_to_check_is_an_error(option, message):
     with pytest.raises(SystemExit, match=message):
         main(["check", option])
+
+
+def test_a_gpu_that_pytorch_cannot_see_is_a_failure(monkeypatch, capsys):
+    monkeypatch.setattr(info, "why_no_gpu", lambda: "Install a ROCm build.")
+    with pytest.raises(SystemExit):
+        main(["check", "--only=mhc 9x"])
+    assert "FAILED to find a GPU. Install a ROCm build." in capsys.readouterr().out

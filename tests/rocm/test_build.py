@@ -86,6 +86,21 @@ def test_a_containers_preset_targets(vendor, variable, preset, kept, left_out, m
     assert targets(vendor) == []
 
 
+def test_a_rocm_pytorch_needs_a_target_and_ignores_cudas(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
+    plug_in(100300)
+    with pytest.raises(SystemExit, match="Name your target, as in PYTORCH_ROCM_ARCH=gfx942"):
+        choose_targets(for_rocm=True)
+    for names in ([], ["gfx942"]):
+        monkeypatch.setenv("PYTORCH_ROCM_ARCH", "".join(names))
+        chosen = choose_targets(for_rocm=True)
+        assert (chosen["HIP"].names, chosen["CUDA"].names) == (names, [])
+
+
+def test_an_integrated_amd_gpu_is_given_up_before_an_nvidia_card():
+    assert list(choose_targets(for_rocm=False)) == ["HIP", "CUDA"]
+
+
 def test_python_scripts_of_rocm_run_under_pips_isolation(tmp_path, monkeypatch):
     # Like pip's, this hook takes the environment's packages out of sight.
     hook = tmp_path / "pip-build-env-x" / "site" / "sitecustomize.py"

@@ -99,13 +99,25 @@ def test_the_library_loads_and_binds_to_the_runtime_in_use(report):
 
 
 def test_the_ops(run):
-    status, _ = run("pytest", "--quiet", HERE / "on_device.py")
+    status, output = run("pytest", "--quiet", HERE / "on_device.py")
     assert status == 0
+    assert "skipped" not in output or not EMULATOR
 
 
 def test_the_check_command(run):
     # An emulator would take hours over the largest products.
-    small = ["quantize", "x672", "5x208", "into out", "(1, 0, 3", "list", "mhc", "Linear", "graphs"]
+    small = [
+        "quantize",
+        "x672",
+        "5x208",
+        "into out",
+        "(1, 0, 3",
+        "list",
+        "moe",
+        "mhc",
+        "Linear",
+        "graphs",
+    ]
     status, output = run("torch_ck", "check", "--device=cuda:0", "--only", *small)
     assert status == 0
     assert "streams and graphs  2 of 2 passed" in output

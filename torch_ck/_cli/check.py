@@ -10,7 +10,6 @@ import torch
 from torch_ck._check import SECTIONS
 from torch_ck._cli import info
 from torch_ck._cli.progress import show_progress
-from torch_ck._ops import library
 
 _FAILURES_SHOWN = 10
 
@@ -75,15 +74,17 @@ def run(arguments: argparse.Namespace) -> None:
     start, failed = time.monotonic(), False
     for device in devices:
         print(f"Checking {device}", flush=True)
-        failures = list(_failures(device, arguments.only, arguments.verbose))
-        for failure in failures[:_FAILURES_SHOWN]:
-            print(f"  FAILED {failure}")
-        if len(failures) > _FAILURES_SHOWN:
-            print(f"  and {len(failures) - _FAILURES_SHOWN} more")
-        failed |= bool(failures)
-    # Nobody runs this under a ROCm PyTorch to learn that the CPU works.
-    if not arguments.device and library.GPU_BACKEND == "hip" and len(devices) == 1:
-        print("FAILED to find a GPU. Pass --device cpu to check the CPU alone.")
+        count = 0
+        for count, failure in enumerate(_failures(device, arguments.only, arguments.verbose), 1):
+            if count <= _FAILURES_SHOWN:
+                show_progress("")
+                print(f"  FAILED {failure}", flush=True)
+        if count > _FAILURES_SHOWN:
+            print(f"  {count - _FAILURES_SHOWN} more failures are not shown")
+        failed |= count > 0
+    # Nobody who expects a GPU runs this to learn that the CPU works.
+    if not arguments.device and (reason := info.why_no_gpu()):
+        print(f"FAILED to find a GPU. {reason} Pass --device cpu to check the CPU alone.")
         failed = True
     print(f"{'FAILED' if failed else 'All passed'}, in {time.monotonic() - start:.0f} s")
     if failed:
