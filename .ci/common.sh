@@ -11,7 +11,6 @@ oldest=$cache/torch-2.10
 work=$root/build/ci
 
 export PATH=$newest/bin:$PATH:/usr/local/cuda/bin
-export ROCM_PATH=$cache/hip
 export CMAKE_GENERATOR=Ninja CMAKE_BUILD_PARALLEL_LEVEL=${JOBS:-$(nproc)}
 export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 # Steps share the cores, so idle threads must not spin.
@@ -24,3 +23,14 @@ torch_root() {
 }
 
 sources() { git ls-files --cached --others --exclude-standard -- "$@"; }
+
+# in_debian ROOT COMMAND... runs a command in a Debian root of the cache. It sees the checkout, the
+# cache, the home folder, and this machine's network settings.
+in_debian() {
+  unshare --mount bash -ec '
+    for path in /proc /dev /tmp /etc/ssl "$HOME" "$1" "$2"; do
+      mkdir -p "$0$path" && mount --rbind "$path" "$0$path"
+    done
+    cp --remove-destination --dereference /etc/hosts /etc/resolv.conf "$0/etc"
+    exec chroot "$0" env --chdir="$PWD" "${@:3}"' "$cache/$1" "$cache" "$root" "${@:2}"
+}
