@@ -26,16 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=options.positive, default=48, help="the most tokens to generate"
     )
+    parser.add_argument("--eager", action="store_true", help="on a GPU, spare the compilation")
 
 
 def _megabytes(model: nn.Module) -> float:
     return sum(t.nbytes for t in itertools.chain(model.parameters(), model.buffers())) / 1e6
 
 
-def _generate(model: Any, prompt: Tensor, tokens: int) -> tuple[Tensor, float]:
+def _generate(model: Any, prompt: Tensor, tokens: int, compiles: bool) -> tuple[Tensor, float]:
     """Returns the prompt with its greedy continuation, and the tokens per second."""
     greedy = {"attention_mask": torch.ones_like(prompt), "do_sample": False}
-    model.generate(prompt, max_new_tokens=2, **greedy)  # warms up
+    if compiles:
+        greedy["cache_implementation"] = "static"
+    # Warms up. A static cache of another length would be compiled again.
+    model.generate(prompt, max_new_tokens=tokens if compiles else 2, **greedy)
     start = time.perf_counter()
     text = model.generate(prompt, max_new_tokens=tokens, **greedy).cpu()
     return text.to(prompt.device), (text.shape[1] - prompt.shape[1]) / (time.perf_counter() - start)
@@ -69,10 +73,13 @@ def run(arguments: argparse.Namespace) -> None:
     def predictions(text: Tensor) -> Tensor:
         return model(text).logits[0, length - 1 : -1].float()
 
-    original_text, original_speed = _generate(model, prompt, tokens)
+    compiles = device.type == "cuda" and not arguments.eager
+    if compiles:
+        print("Each model is compiled first, which may take minutes. --eager spares that.")
+    original_text, original_speed = _generate(model, prompt, tokens, compiles)
     original_logits, original_size = predictions(original_text), _megabytes(model)
     quantize_model(model, scheme, progress=True)
-    text, speed = _generate(model, prompt, tokens)
+    text, speed = _generate(model, prompt, tokens, compiles)
     logits, size = predictions(original_text), _megabytes(model)
 
     same_choice = (logits.argmax(-1) == original_logits.argmax(-1)).float().mean()
@@ -85,7 +92,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(
         f"Memory   {size:.0f} MB, from {original_size:.0f} MB: {1 - size / original_size:.0%} saved"
     )
-    print(f"Speed    {speed:.1f} tokens/s, from {original_speed:.1f} in bfloat16 (eager mode)")
+    call = 'generate(cache_implementation="static")' if compiles else "generate()"
+    print(f"Speed    {speed:.1f} tokens/s, from {original_speed:.1f} in bfloat16, by {call}")
     print(
         f"Logits   same top token {same_choice:.0%}, cosine similarity {cosine:.4f}, "
         f"KL divergence {divergence:.4f}"
