@@ -3,9 +3,12 @@
 So weights keep their bytes and scales double. Only negative zero and NaN change their codes.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from torch_ck._nn.weight import QuantWeight
 from torch_ck._ops.formats import decode_scale
 
 _NEGATIVE_ZERO = _FNUZ_NAN = 0x80
@@ -32,6 +35,11 @@ def weight_to_ocp(weight: Tensor) -> Tensor:
 def scale_from_ocp(scale: Tensor) -> Tensor:
     """Widens first, since the double may not fit the scale's own dtype."""
     return decode_scale(scale) * 2
+
+
+def from_ocp(weight: QuantWeight) -> QuantWeight:
+    elements, scale = weight_from_ocp(weight.elements), scale_from_ocp(weight.scale)
+    return replace(weight, elements=elements, scale=scale, format="float8_e4m3fnuz")
 
 
 def scale_to_ocp(scale: Tensor, dtype: torch.dtype) -> Tensor:
