@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -120,11 +119,11 @@ def test_saving_over_what_an_interrupted_save_left(tmp_path, was_killed):
         (scratch := tmp_path / ".torch_ck-x" / "checkpoint").mkdir(parents=True)
         (scratch / "config.json").write_text("{}")
     model = torch_ck.quantize_model(tiny_llama(hidden_size=256, intermediate_size=256))
-    with nullcontext() if was_killed else pytest.warns(UserWarning, match="were moved to"):
+    with pytest.warns(UserWarning, match="were moved to"):
         torch_ck.save_pretrained(model, tmp_path, max_shard_size="300KB")
     assert same_state(load(tmp_path).state_dict(), model.state_dict())
     kept = [path.read_bytes() for path in tmp_path.glob("*/model.safetensors")]
-    assert kept == ([] if was_killed else [old_bytes])
+    assert kept == [old_bytes]
     assert not list(tmp_path.glob(".torch_ck-*"))
 
 

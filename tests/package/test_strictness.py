@@ -239,3 +239,26 @@ def test_an_index_names_only_files_of_its_folder(tmp_path):
             load(folder)
     name_shard(outside.rename(folder / "b.safetensors").name)
     check_against(load(folder), emulated)
+
+
+def test_no_other_file_that_changes_the_result_is_ignored(tmp_path):
+    emulated = write_checkpoint(tmp_path, tiny_llama(), "gptq-v2")
+    edit_config(tmp_path, quantization_config=GPTQ | {"sym": False})
+    (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    (tmp_path / "model.safetensors").rename(tmp_path / "named.safetensors")
+    (tmp_path / "model.safetensors").write_text("stale")
+    edit_config(tmp_path, transformers_weights="named.safetensors")
+    model = load(tmp_path)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+    check_against(model, emulated)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="adapter_config"):
+        load(tmp_path)
+
+
+def test_a_file_that_newer_shards_replaced_is_refused(tmp_path):
+    model = torch_ck.quantize_model(tiny_llama())
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    with pytest.raises(ValueError, match="older than the shards"):
+        load(tmp_path)

@@ -199,6 +199,8 @@ def test_lora_adapters_run_on_quantized_layers(device, tmp_path, scheme, way):
         model = peft.PeftModel.from_pretrained(model, tmp_path)
     else:
         model.load_adapter(str(tmp_path))
+        with pytest.raises(ValueError, match="has an adapter"):
+            torch_ck.save_pretrained(model, tmp_path / "refused")
     assert (
         distance(logits_of(model), logits_of(expected))
         < 0.01

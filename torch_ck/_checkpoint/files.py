@@ -69,10 +69,19 @@ def _weight_files(folder: Path, variant: str | None) -> tuple[list[str], dict[st
             stems.append(_inside(stem, autogptq, "model_file_base_name"))
         default = "gptq_model-*bit*"  # before the download, the pattern stands for the file
         stems.append(min((x.stem for x in folder.glob(f"{default}.safetensors")), default=default))
+    config = folder / "config.json"
+    if config.exists() and (named := read_json(config).get("transformers_weights")):
+        named = _inside(named, config, "transformers_weights")
+        stems, tag = [named.removesuffix(".index.json").removesuffix(".safetensors")], ""
     for stem in stems:
-        if (folder / f"{stem}{tag}.safetensors").exists():
+        index = folder / f"{stem}.safetensors.index{tag}.json"
+        if (single := folder / f"{stem}{tag}.safetensors").exists():
+            # Transformers leaves a single file in place when it saves shards over it.
+            shards = folder.glob(f"{stem}{tag}-*-of-*.safetensors") if index.exists() else ()
+            if any(shard.stat().st_mtime > single.stat().st_mtime for shard in shards):
+                raise ValueError(f"{single} is older than the shards of {index.name}; remove one")
             break
-        if (index := folder / f"{stem}.safetensors.index{tag}.json").exists():
+        if index.exists():
             places = read_json(index).get("weight_map")
             if not places or not isinstance(places, dict):
                 raise ValueError(f"{index}: weight_map is missing; expected each tensor's file")
@@ -141,6 +150,11 @@ class Checkpoint:
             if settings and not isinstance(settings, dict):
                 cause = f"quantization_config is {settings!r:.80}; expected an object"
                 raise ValueError(f"{self.config_file}: {cause}")
+            sidecar = self.folder / "quantize_config.json"
+            if settings and settings.get("quant_method") == "gptq" and sidecar.exists():
+                more = read_json(sidecar)  # Transformers' copy of GPTQ's settings may lack these
+                kept = {"format", "checkpoint_format", "dynamic", "rotation"} & more.keys()
+                settings = {name: more[name] for name in kept} | settings
             if settings:
                 return self.config_file, {"expert_dtype": config.get("expert_dtype")} | settings
         for name, method in _SETTINGS_FILES.items():

@@ -48,9 +48,7 @@ def _move_into(staged: Path, folder: Path) -> None:
                 undo.callback((folder / path.name).unlink, missing_ok=True)
                 path.rename(folder / path.name)
         undo.pop_all()
-    if aside and dead:
-        dead.append(aside)
-    elif aside:
+    if aside:
         warnings.warn(f"the files of an incomplete checkpoint were moved to {aside}", stacklevel=6)
     for path in dead:
         shutil.rmtree(path, ignore_errors=True)

@@ -68,6 +68,8 @@ def load(
     options: dict[str, Any],
 ) -> Any:
     checkpoint = request.checkpoint
+    if (adapter := checkpoint.folder / "adapter_config.json").exists():
+        raise ValueError(f"{adapter} would be ignored; move the adapter out, and use load_adapter")
     limits.check_config(options, checkpoint.config_file)  # they override its fields
     # The config would take these for fields of its own.
     kept = {
@@ -94,6 +96,7 @@ def load(
         raise refusal(checkpoint, error) from error
 
     model = loaded[0] if isinstance(loaded, tuple) else loaded
+    model.requires_grad_(False)
     model.name_or_path = model.config.name_or_path = name
     # As after quantize_model. With this flag, Transformers would forbid casts and Trainer.
     del model.config.quantization_config, model.is_quantized

@@ -38,6 +38,7 @@ def _quantized_layers(model: Any, empty: Any) -> tuple[dict[str, QuantLinear], l
     experts = [name for name, module in modules.items() if expert_modules.is_experts(module)]
     # Other engines hold routers, and each expert's projections, as linear layers.
     skipped = [*linears, *expert_modules.routers(empty), *experts]
+    skipped += expert_modules.other_experts(model)
     return layers, [name for name in dict.fromkeys(skipped) if name not in layers]
 
 
@@ -113,6 +114,12 @@ def _prepare(model: Any) -> dict[str, Tensor]:
         if isinstance(module, QuantExperts)
     ]
     settings = _settings(layers, writers, skipped)
+    if any(map(expert_modules.takes_every_token, model.modules())):
+        warnings.warn(
+            "Transformers' own reader misses Llama 4's unquantized experts in a quantized "
+            "checkpoint. Load this one with torch_ck.from_pretrained",
+            stacklevel=1,
+        )
     block_fp8 = settings if settings["quant_method"] == "fp8" else None
     with ExitStack() as hooks:
         for layer in set(layers.values()):
@@ -165,6 +172,8 @@ def twin_for_saving(model: nn.Module) -> Any:
         raise ValueError("model is not a Transformers model; save its state_dict instead")
     if not _is_quantized(model):
         raise ValueError("the model has no quantized layer; call torch_ck.quantize_model first")
+    if getattr(model, "_hf_peft_config_loaded", False):
+        raise ValueError("the model has an adapter, which its own save_pretrained saves")
     twin: Any = copy.copy(model)
     twin.config, twin.hf_quantizer = copy.deepcopy(model.config), SavingQuantizer()
     return twin

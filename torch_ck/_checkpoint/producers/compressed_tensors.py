@@ -107,8 +107,8 @@ def finder(settings: Settings, keep_inputs: bool) -> RecipeFinder:
         x for x in get_all(settings, "config_groups", dict, dict).values() if x.get("weights")
     ]
     targets = [(target, x) for x in groups for target in get_all(x, "targets", list, str)]
-    literal = dict(reversed(targets))
-    expressions = [(target[3:], group) for target, group in targets if target.startswith("re:")]
+    literal = dict(targets)  # as in the library, the last group holds, and patterns go by alphabet
+    expressions = [(x[3:], literal[x]) for x in sorted(literal) if x.startswith("re:")]
     match: Callable[[str, str], bool] = Patterns("targets").match
 
     def find(layer: Layer) -> Recipe:
