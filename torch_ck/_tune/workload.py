@@ -76,8 +76,9 @@ class Workload:
 
     def _scaled_mm(self) -> Callable[[int], Tensor]:
         b = [plain.T for plain in self._copied(self.weight.elements)]
-        scales: list[Any] = [self.a_scale, self.weight.scale.view(1, -1)]
-        return lambda copy: torch._scaled_mm(self.a, b[copy], *scales, out_dtype=torch.bfloat16)
+        a_scale, b_scale = self.a_scale, self.weight.scale.view(1, -1)
+        assert a_scale is not None
+        return lambda i: torch._scaled_mm(self.a, b[i], a_scale, b_scale, out_dtype=torch.bfloat16)
 
     def _aiter(self) -> Callable[[int], Tensor]:
         # Its preshuffled kernels are for FP8, and read group scales in column-major order.
