@@ -126,6 +126,8 @@ def test_a_model_that_was_quantized_in_part_is_never_saved_as_plain(tmp_path, pa
     torch_ck.quantize_model(model.get_submodule(part), "int8-row")
     with pytest.raises(ValueError, match=r"torch_ck\.save_pretrained\(model"):
         model.save_pretrained(tmp_path / "refused")
+    with pytest.raises(ValueError, match=r"torch_ck\.save_pretrained\(model"):
+        model.save_pretrained(tmp_path / "refused", state_dict=model.state_dict())
     assert not list(tmp_path.glob("*/*.safetensors"))
     torch_ck.save_pretrained(model, tmp_path / "saved")
     assert same_state(load(tmp_path / "saved").state_dict(), model.state_dict())

@@ -289,6 +289,13 @@ class QuantLayer(nn.Module):
         for guard in STATE_GUARDS:
             guard(self, destination, prefix)
 
+    @property
+    def _tied_weights_keys(self) -> dict[str, str]:
+        """All that Transformers asks of a layer if it saves a state which was taken earlier."""
+        for guard in STATE_GUARDS:
+            guard(self, {}, "a layer.")
+        return {}
+
     def _misreading(self, state: dict[str, Any], prefix: str, format: str | None) -> str | None:
         """Why the layer would take a state of the right shapes for other values, if it would."""
         scale = state.get(prefix + "weight_scale")
