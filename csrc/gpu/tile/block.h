@@ -36,6 +36,10 @@ CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
   }
 }
 
+// Outside the kernel, because the bounds check in a new libstdc++'s std::array is host code.
+template <Recipe kRecipe, TileShape kShape>
+inline constexpr bool kCanReduce = can_reduce_in_launch(kArchitecture, kRecipe, kShape);
+
 // A dense block runs one task, and any other block a series. Compilers would hoist a tile's set-up
 // out of a plain loop over tasks, which costs the main loop 20 registers. They hoist nothing out of
 // a loop with two entries, hence the jump into its middle.
@@ -53,8 +57,7 @@ run:
     index += blocks;
     goto find;
   }
-  constexpr bool kCanReduce = can_reduce_in_launch(kArchitecture, kRecipe, kShape);
-  if constexpr (kCanReduce) {
+  if constexpr (kCanReduce<kRecipe, kShape>) {
     const auto& [problem, panel] = arguments_in_place(schedule).job;
     if (panel.flags != nullptr) reduce_if_last<kShape>(problem, panel, block_id_x(), block_id_y());
   }
