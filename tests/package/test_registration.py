@@ -31,7 +31,7 @@ def test_quantize_and_layers_refuse_a_mix_with_meta(device):
     with pytest.raises(RuntimeError, match="scale is on meta; expected the device of x"):
         torch_ck.quantize(x, scale=torch.ones(1, device="meta"))
     layer = torch_ck.QuantLinear.from_linear(nn.Linear(32, 4, device="meta"))
-    with pytest.raises(RuntimeError, match="b is on meta; expected the device of a"):
+    with pytest.raises(RuntimeError, match="weight is on meta; expected the device of x"):
         layer(x)
     assert layer(x.to("meta")).shape == (2, 4)
 
