@@ -51,8 +51,8 @@ std::vector<TileKernel> rivals(const GemmProblem& problem, Architecture architec
 }  // namespace
 
 std::string card_of(const DeviceInfo& device) {
-  return kFamilies[static_cast<size_t>(device.architecture)] +
-         ("/" + std::to_string(device.processors));
+  return std::string(kFamilies[static_cast<size_t>(device.architecture)]) + '/' +
+         std::to_string(device.processors);
 }
 
 std::string describe_kernels() {
