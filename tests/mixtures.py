@@ -174,12 +174,14 @@ class MixtureProblem:
 
     def verify(self, out):
         """Rounding between the products makes a small error in the first a larger one in a few of
-        the second's terms. So quantized inputs get eight times the GEMM's allowance here, and
-        a test on integers holds the second product to its own bound.
+        the second's terms. So quantized inputs are allowed one step of FP8 here, and a test on
+        integers holds the second product to its own bound.
         """
         expected, rss = self.expected()
         assert out.shape == expected.shape
-        allowance = 2**-3 if self.case.inputs else 2**-6
+        allowance = 2**-6
+        if self.case.inputs:
+            allowance = 2**-2 if self.case.inputs[0] == "e5m2" else 2**-3
         bound = torch.finfo(out.dtype).eps / 2 * expected.abs() + allowance * rss
         reference.assert_everywhere((out - expected).abs() <= bound, out, expected, "are off")
         if self.case.inputs:

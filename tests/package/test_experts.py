@@ -88,7 +88,8 @@ def test_the_weight_of_a_choice_out_of_range_is_ignored(device):
 def test_a_token_that_is_not_finite_reaches_no_other(device, scheme, poison):
     experts = mixture(scheme, device)[0]
     x, choices, weights = routed(6, device)
-    expected = experts(x[:5], choices[:5], weights[:5])
+    x[5] = 0  # a shorter batch might run on another kernel, which rounds differently
+    expected = experts(x, choices, weights)[:5]
     x[5, 7] = poison
     out = experts(x, choices, weights)
     torch.testing.assert_close(out[:5], expected, rtol=0.02, atol=0.02)
