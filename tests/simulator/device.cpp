@@ -14,10 +14,9 @@ constexpr std::align_val_t kAlignment{256};
 }  // namespace
 
 const DeviceInfo& device_info(int /*device*/) {
+  constexpr Architecture kOwn = Architecture::SIMULATED_ARCHITECTURE;
   static constexpr DeviceInfo kDevice = {
-      .architecture = Architecture::SIMULATED_ARCHITECTURE,
-      .processors = 6,
-      .dies = Architecture::SIMULATED_ARCHITECTURE == Architecture::kGfx942 ? 6 : 8};
+      .architecture = kOwn, .processors = 6, .dies = kOwn == Architecture::kGfx942 ? 6 : 8};
   return kDevice;
 }
 

@@ -64,7 +64,7 @@ CK_DEVICE Members find_members(const Arguments& args) {
   const int expert = wave_uniform(shuffle(own, block_id_y()));
   uint32_t same = own == expert && expert != kNoExpert ? 1U << lane_id() % kMostDecodePairs : 0;
 #pragma unroll
-  for (int step = 1; step < kMostDecodePairs; step *= 2) same |= shuffle_xor(same, step);
+  for (int step = 1; step < kWaveSize; step *= 2) same |= shuffle_xor(same, step);
   same = wave_uniform(static_cast<int>(same));
   const uint32_t before = same & ((1U << block_id_y()) - 1);
   const bool leads = count_bits(before) % args.shape.tokens == 0;
