@@ -43,8 +43,13 @@ bool is_built(const std::string& target) {
 int dies_of(Architecture architecture, int processors, [[maybe_unused]] int device) {
   if (architecture != Architecture::kGfx942 && architecture != Architecture::kGfx950) return 1;
 #if HIP_VERSION >= 70100000
+  // PyTorch may bring an older runtime than these headers'.
+  int version = 0;
   int dies = 0;
-  check(hipDeviceGetAttribute(&dies, hipDeviceAttributeNumberOfXccs, device), "count the dies");
+  check(hipRuntimeGetVersion(&version), "tell its version");
+  if (version >= 70100000) {
+    check(hipDeviceGetAttribute(&dies, hipDeviceAttributeNumberOfXccs, device), "count the dies");
+  }
   if (dies > 0) return dies;
 #endif
   const int per_die = architecture == Architecture::kGfx942 ? 38 : 32;
