@@ -7,8 +7,9 @@ read as many bytes.
 
 import argparse
 import csv
+import functools
 import statistics
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ class Layer:
         ):
             self.dtype = torch.float8_e4m3fnuz
         self.weights, self.scales = [], []
+        self.peers: dict[str, Any] = {}
         for n, k in ((2 * mixture.inner, mixture.hidden), (mixture.hidden, mixture.inner)):
             values = torch.randn(mixture.experts, n, k, device=device, dtype=torch.bfloat16)
             weight, scale = torch_ck.quantize(
@@ -94,7 +96,17 @@ class Layer:
         )
         return a.double() @ w.T, a.double().square() @ w.T.square()
 
-    def check(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    def add_peer(self, backend: str) -> None:
+        from vllm_experts import Experts  # vLLM is optional
+
+        scheme, *sizes = astuple(self.mixture)
+        plain = [torch_ck.unshuffle(weight) for weight in self.weights]
+        try:
+            self.peers[backend] = Experts(backend, scheme, sizes, plain, self.scales)
+        except (KeyError, ValueError, NotImplementedError) as error:
+            print(f"vLLM's {backend} does not take {scheme}: {error}")
+
+    def check(self, out: Tensor, x: Tensor, ids: Tensor, weights: Tensor, slack: int = 1) -> None:
         """Holds every element of some tokens to the bound of the tests."""
         tokens = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_TOKENS), device=x.device).long()
         out, x, ids, weights = out[tokens], x[tokens], ids[tokens], weights[tokens]
@@ -106,7 +118,7 @@ class Layer:
             expected[rows] += weights[rows, slots, None] * sums
             squares[rows] += weights[rows, slots, None].square() * (terms + sums.square())
         bound = 2**-8 * expected.abs() + (2**-3 if self.quantizes else 2**-6) * squares.sqrt()
-        if not ((out - expected).abs() <= bound).all():
+        if not ((out - expected).abs() <= slack * bound).all():
             raise SystemExit(f"a wrong result for {self.mixture} on {len(tokens)} tokens")
 
 
@@ -122,15 +134,19 @@ def route(
     return shares.multinomial(mixture.choices).int(), weights
 
 
-def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> tuple[float, float]:
-    """Our microseconds, and the floor's."""
+def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> dict[str, float]:
+    """Our microseconds, the floor's, and each peer's."""
     mixture, device = layer.mixture, layer.device
     x = torch.randn(tokens, mixture.hidden, device=device, dtype=torch.bfloat16)
     count = ROUTINGS * (4 if tokens < 16 else 1)
     routings = [route(mixture, tokens, skewed, device) for _ in range(count)]
-    layer.check(layer(x, *routings[0]), x, *routings[0])
+    calls = {name: peer.on(x) for name, peer in layer.peers.items()}
+    calls["ours"], contenders = functools.partial(layer, x), {}
+    for name, call in calls.items():
+        # The peers round at more places.
+        layer.check(call(*routings[0]), x, *routings[0], slack=1 if name == "ours" else 4)
+        contenders[name] = timing.Contender(lambda i, call=call: call(*routings[i]), count)
     read = statistics.mean(len(ids.unique()) for ids, _ in routings) * layer.expert_bytes
-    contenders = {"ours": timing.Contender(lambda i: layer(x, *routings[i]), count)}
     if device.type == "cpu":
         words = layer.weights[0].view(torch.uint8).flatten().view(torch.float32)
         parts = words.split(min(int(read) // 4, len(words)))[:-1] or [words]
@@ -139,7 +155,7 @@ def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> tup
     times = timing.device_microseconds(replays, device, 7)
     operations = 6 * tokens * mixture.choices * mixture.hidden * mixture.inner
     rate = limits[1] if layer.quantizes else limits[1] / 2
-    return times["ours"], times.get("floor", max(read / limits[0], operations / rate) / 1e6)
+    return {"floor": max(read / limits[0], operations / rate) / 1e6} | times
 
 
 def main(words: list[str] | None = None) -> None:
@@ -154,6 +170,9 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument(
         "--peers", type=Path, help="a CSV of mixture, tokens and a peer's microseconds"
     )
+    parser.add_argument(
+        "--vllm", nargs="+", default=[], metavar="BACKEND", help="values of its --moe-backend"
+    )
     arguments = parser.parse_args(words)
     device = timing.use_device(arguments.device)
     rows = (
@@ -165,12 +184,18 @@ def main(words: list[str] | None = None) -> None:
     ratios: dict[int, list[float]] = {}
     for name in arguments.mixtures:
         layer = Layer(MIXTURES[name], device)
+        for backend in arguments.vllm:
+            layer.add_peer(backend)
         for tokens in arguments.tokens:
-            ours, floor = measure(layer, tokens, arguments.skewed, arguments.limits)
-            line = f"{name:16} {tokens:6} {ours:8.1f} {floor:8.1f} {floor / ours:8.2f}"
+            times = measure(layer, tokens, arguments.skewed, arguments.limits)
+            ours, floor = times.pop("ours"), times.pop("floor")
             if (name, tokens) in peers:
-                ratios.setdefault(tokens, []).append(peers[name, tokens] / ours)
+                times["recorded"] = peers[name, tokens]
+            line = f"{name:16} {tokens:6} {ours:8.1f} {floor:8.1f} {floor / ours:8.2f}"
+            if times:
+                ratios.setdefault(tokens, []).append(min(times.values()) / ours)
                 line += f" {ratios[tokens][-1]:8.2f}"
+                line += "".join(f"  {peer} {time:.1f}" for peer, time in times.items())
             print(line, flush=True)
     for tokens, each in ratios.items():
         print(f"{tokens} tokens: mean {statistics.geometric_mean(each):.2f}, worst {min(each):.2f}")

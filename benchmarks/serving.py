@@ -29,10 +29,11 @@ FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 W4A16 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"]}
 W4A16 |= {"config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4}}}
+ROUTERS = {"modules_to_not_convert": [f"model.layers.{layer}.mlp.gate" for layer in range(48)]}
 MODELS = {
     "qwen3-8b-fp8": DENSE | {"quantization_config": FP8},
     "qwen3-8b-w4a16": DENSE | {"quantization_config": W4A16},
-    "qwen3-30b-a3b-fp8": MIXTURE | {"quantization_config": FP8},
+    "qwen3-30b-a3b-fp8": MIXTURE | {"quantization_config": FP8 | ROUTERS},
 }
 
 # The number of prompts, their length, and the tokens decoded after the first.
