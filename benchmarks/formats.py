@@ -6,22 +6,32 @@ bfloat16's time up to M = 16, and 1.35 beyond.
 """
 
 import argparse
+import copy
+import csv
 import dataclasses
 import itertools
+import statistics
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import contenders
 import report
-import runner
 import timing
 import torch
-from contenders import BASELINE, OURS
 from gemm import parse_shapes
 from workload import BLOCK, GROUP, ROW, TENSOR, Scheme, Weight, Workload
 
 import torch_ck
+
+# There are thousands of cases, so graphs are short and only some rows are checked.
+GRAPH_CALLS = 32
+CHECKED_ROWS = 64
+BASELINE_EVERY = 32
+# From here on a call lasts long, and it makes no difference whether weights come from a cache.
+MANY_ROWS = 1024
 
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 WEIGHTS = [*FP8, "int8", "int4", "fp4"]
@@ -61,18 +71,92 @@ def with_activations(scheme: Scheme, name: str) -> Scheme:
     )
 
 
+class Timed(NamedTuple):
+    name: str
+    shape: tuple[int, int, int]
+    microseconds: float
+    share_of_bound: float
+    kernel: str
+
+
 def workloads(options: argparse.Namespace, device: torch.device) -> Iterator[Workload]:
-    for (n, k), b, mode in itertools.product(options.shapes, options.b, options.modes):
+    """The weights of one mode share their activations."""
+    for (n, k), mode in itertools.product(options.shapes, options.modes):
         block, scale_dtype, zero_points = MODES[mode]
-        if not exists(b, mode) or (zero_points and b != "int4"):
-            continue
-        scheme = Scheme(b, block, scale_dtype=scale_dtype, zero_points=zero_points)
-        weight = Weight(b, n, k, device, options.rotate_mb * 10**6, scheme)
-        for a, m in itertools.product(options.a, options.m):
-            if exists(a, mode):
+        inputs: dict[tuple[str, int], Workload] = {}
+        for b in options.b:
+            if not exists(b, mode) or (zero_points and b != "int4"):
+                continue
+            scheme = Scheme(b, block, scale_dtype=scale_dtype, zero_points=zero_points)
+            weight = Weight(b, n, k, device, options.rotate_mb * 10**6, scheme)
+            for a, m in itertools.product(options.a, options.m):
+                if not exists(a, mode):
+                    continue
                 weight.scheme = with_activations(scheme, a)
                 weight.scheme_name = f"{a} x {b}, {mode}"
-                yield Workload(weight, m)
+                if (a, m) not in inputs:
+                    inputs[a, m] = Workload(weight, m)
+                work = copy.copy(inputs[a, m])
+                work.weight = weight
+                yield work
+
+
+def measure(work: Workload, build: contenders.Builder, rounds: int) -> tuple[float, torch.Tensor]:
+    """The microseconds of one call, and its result."""
+    contender, device = build(work), work.weight.device
+    calls = GRAPH_CALLS
+    if work.m >= MANY_ROWS:
+        calls, contender.copies = 2, 2
+    replay = timing.Replay(contender, device, calls=calls)
+    return timing.device_microseconds({"": replay}, device, rounds)[""], replay.result
+
+
+def share_of_bound(work: Workload, out: torch.Tensor) -> float:
+    every = -(-work.m // CHECKED_ROWS)
+    sample = copy.copy(work)
+    sample.values = work.values[::every]
+    return sample.share_of_bound(out[::every])
+
+
+def sweep(options: argparse.Namespace, baselines: dict[tuple, list[float]]) -> Iterator[Timed]:
+    """Adds to `baselines` the times of bfloat16, taken all along."""
+    counts: Counter[tuple] = Counter()
+    for work in workloads(options, options.device):
+        shape = work.m, work.weight.n, work.weight.k
+        if counts[shape] % BASELINE_EVERY == 0:
+            baselines[shape].append(measure(work, contenders.bf16, options.rounds)[0])
+        counts[shape] += 1
+        microseconds, out = measure(work, contenders.ours, options.rounds)
+        kernel = contenders.ours(work, gemm=torch_ck.explain).call(0).kernel
+        yield Timed(work.weight.scheme_name, shape, microseconds, share_of_bound(work, out), kernel)
+
+
+def write_report(cases: list[Timed], bf16: dict[tuple, float], options: argparse.Namespace) -> None:
+    def ratio(case: Timed) -> float:
+        return case.microseconds / bf16[case.shape]
+
+    def share_of_mark(case: Timed) -> float:
+        return ratio(case) / (0.7 if case.shape[0] <= 16 else 1.35)
+
+    print(f"{timing.describe(options.device)}\n")
+    summary = []
+    for shape, microseconds in bf16.items():
+        own = [case for case in cases if case.shape == shape]
+        met = sum(share_of_mark(case) <= 1 for case in own)
+        ratios = [ratio(case) for case in own]
+        figures = microseconds, statistics.geometric_mean(ratios), max(ratios)
+        summary.append([*map(str, shape), f"{met} of {len(own)}", *(f"{x:.2f}" for x in figures)])
+    report.print_table(["M", "N", "K", "within the mark", "bf16 us", "mean", "worst"], summary)
+
+    header = ["a x b, scales", "M", "N", "K", "us", "over bf16", "of the bound", "kernel"]
+    rows = []
+    for case in sorted(cases, key=share_of_mark, reverse=True):
+        figures = case.microseconds, ratio(case), case.share_of_bound
+        rows.append([case.name, *map(str, case.shape), *(f"{x:.2f}" for x in figures), case.kernel])
+    report.print_table(header, rows[: options.worst])
+    if options.output:
+        with options.output.open("w", newline="") as file:
+            csv.writer(file).writerows([header, *rows])
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -89,38 +173,22 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--device", default="cuda")
     add("--output", type=Path, help="write every case to this CSV file")
     options = parser.parse_args(words)
-    options.limits = None
-    device = timing.use_device(options.device)
+    options.device = timing.use_device(options.device)
     torch.manual_seed(0)
+    torch.nn.functional.linear(*torch.ones(2, 8, 8, device=options.device).bfloat16())  # set-up
 
-    failed: list[str] = []
-    baselines: dict[tuple[int, ...], float] = {}
-    rows, ranked = [], []
-    for work in workloads(options, device):
-        shape = work.m, work.weight.n, work.weight.k
-        line_up = {OURS: contenders.ours} | (
-            {} if shape in baselines else {BASELINE: contenders.bf16}
-        )
-        row = runner.measure(work, "gemm", line_up, options, failed)
-        if BASELINE in row.microseconds:
-            baselines[shape] = row.microseconds[BASELINE]
-        if OURS not in row.microseconds or shape not in baselines:
-            print(f"no time for {row.scheme}", file=sys.stderr)
-            continue
-        rows.append(row)
-        ratio = row.microseconds[OURS] / baselines[shape]
-        choice = contenders.ours(work, gemm=torch_ck.explain).call(0)
-        cells = [row.scheme, *map(str, shape), f"{row.microseconds[OURS]:.1f}", f"{ratio:.2f}"]
-        ranked.append((ratio / (0.7 if work.m <= 16 else 1.35), [*cells, choice.kernel]))
-
-    ranked.sort(reverse=True)
-    missed = sum(share > 1 for share, _ in ranked)
-    print(f"{timing.describe(device)}: {missed} of {len(ranked)} cases miss their mark\n")
-    header = ["a x b, scales", "M", "N", "K", "us", "over bf16", "kernel"]
-    report.print_table(header, (cells for _, cells in ranked[: options.worst]))
-    if options.output:
-        report.write_csv(rows, options.output)
-    return 1 if failed else 0
+    cases: list[Timed] = []
+    baselines: dict[tuple, list[float]] = defaultdict(list)
+    try:
+        cases.extend(sweep(options, baselines))
+    finally:
+        # What was measured survives an interrupt.
+        shapes = dict.fromkeys(case.shape for case in cases)
+        write_report(cases, {s: statistics.median(baselines[s]) for s in shapes}, options)
+    wrong = [case for case in cases if case.share_of_bound > 1]
+    for case in wrong:
+        print(f"{case.name} at {case.shape} is outside the error bound", file=sys.stderr)
+    return 1 if wrong else 0
 
 
 if __name__ == "__main__":

@@ -78,10 +78,11 @@ class Replay:
         self,
         contender: Contender,
         device: torch.device,
-        call_seconds: float,
+        call_seconds: float = GRAPH_SECONDS,
         between: Callable[[], Any] | None = None,
+        calls: int | None = None,
     ) -> None:
-        wanted = max(4, int(GRAPH_SECONDS / call_seconds)) if device.type == "cuda" else 1
+        wanted = calls or max(4, int(GRAPH_SECONDS / call_seconds)) if device.type == "cuda" else 1
         self.calls = -(-wanted // contender.copies) * contender.copies
 
         def run() -> Any:
