@@ -1,12 +1,14 @@
 """Seeded quant_moe problems, and their float64 reference."""
 
+import copy
 import dataclasses
+import itertools
 
 import reference
 import torch
 import torch.nn.functional as F
 from problems import BLOCK, GROUP, ROW, Case, Problem
-from reference import DTYPES, WHOLE, decode
+from reference import DTYPES, WHOLE, decode, encode
 
 import torch_ck
 
@@ -16,6 +18,8 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
 }
+
+MANTISSA_BITS = {"e4m3": 3, "e4m3fnuz": 3, "e5m2": 2, "fp4": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +132,7 @@ class MixtureProblem:
             return values.to(self.x.dtype).double()
         name, group, scale_name = self.case.inputs
         if self.static:
-            scale = self.static[side][expert % self.case.static]
+            scale = self.static[side][expert % self.case.static, None]
             return decode(reference.encode(values.float() / scale, name), name) * scale.double()
         codes, scale = reference.quantize(values, name, (1, group), scale_name)
         scale = reference.spread(decode(scale, scale_name), values.shape, (1, group))
@@ -149,40 +153,122 @@ class MixtureProblem:
             return values
         return values * (up.clamp(-limit, limit) + self.options.get("up_offset", 0))
 
-    def expected(self):
-        """The result, and the root of the sum of each element's squared terms."""
-        (_, w_in, bias_in), (_, w_out, bias_out) = (p.dequantized() for p in self.products.values())
+    def experts(self):
+        """Each chosen expert, its pairs' tokens and slots, and their first product's operands."""
+        _, w_in, bias = self.products["in"].dequantized()
         ids = self.expert_ids.long()
         if (local := self.options.get("expert_map")) is not None:
             ids = local[ids.clamp(0, len(local) - 1)].where((ids >= 0) & (ids < len(local)), -1)
-        result, squares = torch.zeros(2, *self.x.shape, dtype=torch.float64, device=self.x.device)
         for expert in range(self.case.experts):
             tokens, slots = (ids == expert).nonzero(as_tuple=True)
             if not len(tokens):
                 continue
-            x, weight = self.x[tokens].float(), self.expert_weights[tokens, slots, None].float()
+            x = self.x[tokens].float()
             if self.options.get("weights_on_input"):
-                x, weight = x * weight, torch.ones_like(weight)
-            biases = [None if bias is None else bias[expert] for bias in (bias_in, bias_out)]
-            sums = reference.product(self.as_input(x, "in", expert), w_in[expert], biases[0])
-            inner = self.as_input(self.activate(sums), "out", expert)
-            outputs = reference.product(inner, w_out[expert], biases[1])
-            terms = reference.product(inner.square(), w_out[expert].square()) + outputs.square()
-            result.index_add_(0, tokens, weight * outputs)
-            squares.index_add_(0, tokens, weight.square() * terms)
+                x = x * self.expert_weights[tokens, slots, None].float()
+            operands = self.as_input(x, "in", expert), w_in[expert]
+            yield expert, (tokens, slots), operands if bias is None else (*operands, bias[expert])
+
+    def expected(self, inner=None):
+        """The result, and the root of the sum of each element's squared terms. `inner` replaces
+        the second product's inputs.
+        """
+        _, w_out, bias = self.products["out"].dequantized()
+        result, squares = torch.zeros(2, *self.x.shape, dtype=torch.float64, device=self.x.device)
+        for expert, pairs, operands in self.experts():
+            if inner is None:
+                rows = self.as_input(self.activate(reference.product(*operands)), "out", expert)
+            else:
+                rows = inner[pairs]
+            weight = self.expert_weights[pairs].float()[:, None]
+            if self.options.get("weights_on_input"):
+                weight = torch.ones_like(weight)
+            outputs = reference.product(rows, w_out[expert], None if bias is None else bias[expert])
+            terms = reference.product(rows.square(), w_out[expert].square()) + outputs.square()
+            result.index_add_(0, pairs[0], weight * outputs)
+            squares.index_add_(0, pairs[0], weight.square() * terms)
         return result, squares.sqrt()
 
     def verify(self, out):
-        """Rounding between the products makes a small error in the first a larger one in a few of
-        the second's terms. So quantized inputs are allowed one step of FP8 here, and a test on
-        integers holds the second product to its own bound.
+        """An activation near a tie may be quantized either way, which moves its terms by up to a
+        quarter. So each product is judged on the inputs that it really got, as the op promises.
         """
-        expected, rss = self.expected()
+        inner = self.inner() if self.case.inputs else None
+        if inner is not None:
+            self.verify_inner(inner)
+        self.verify_within(2**-6, out, inner)
+
+    def verify_within(self, share, out, inner=None):
+        expected, rss = self.expected(inner)
         assert out.shape == expected.shape
-        allowance = 2**-6
-        if self.case.inputs:
-            allowance = 2**-2 if self.case.inputs[0] == "e5m2" else 2**-3
-        bound = torch.finfo(out.dtype).eps / 2 * expected.abs() + allowance * rss
+        bound = torch.finfo(out.dtype).eps / 2 * expected.abs() + share * rss
         reference.assert_everywhere((out - expected).abs() <= bound, out, expected, "are off")
-        if self.case.inputs:
-            assert (out - expected).norm() <= 2**-6 * rss.norm()
+
+    def inner(self):
+        """What the op gives its second product, [T, k, I]. An identity as w_out shows that."""
+        case, device = self.case, self.x.device
+        probe = copy.copy(self)
+        second = copy.copy(self.products["out"])
+        probe.products = self.products | {"out": second}
+        second.case, second.bias = second.case.but(outer=None), None
+        second.b_scale = encode(
+            torch.ones(second.b_scale.shape, device=device), case.weights.b_scale
+        )
+        if second.b_zero is not None:
+            second.b_zero = torch.full_like(second.b_zero, 8)
+        # Weights select a slot where they can, since the bits may depend on the routing.
+        selections = [
+            {"expert_ids": self.expert_ids.where(is_slot, -1)}
+            if self.options.get("weights_on_input")
+            else {"expert_weights": is_slot.float().expand(self.expert_ids.shape)}
+            for is_slot in torch.eye(case.choices, dtype=torch.bool, device=device)
+        ]
+        parts = []
+        for first in range(0, case.inner, case.hidden):
+            rows = torch.arange(first, first + case.hidden, device=device)
+            identity = rows[:, None] == torch.arange(case.inner, device=device)
+            second.b = encode(identity.float(), case.weights.b).repeat(case.experts, 1, 1)
+            arguments = probe.arguments()
+            parts.append(torch.empty(case.choices, *self.x.shape, device=device))
+            for selection, out in zip(selections, parts[-1], strict=True):
+                torch_ck.quant_moe(**arguments | selection, out=out)
+        return torch.cat(parts, 2)[..., : case.inner].transpose(0, 1).double()
+
+    def verify_inner(self, inner):
+        experts, pairs, operands = zip(*self.experts(), strict=True)
+        found = torch.cat([inner[each] for each in pairs])
+        values, error = self.activations(operands)
+        experts = torch.cat([torch.full_like(p[0], e) for e, p in zip(experts, pairs, strict=True)])
+        # Showing them was a product too, which may round them to bfloat16.
+        bound = error + self.half_step(values.abs() + error, experts) + 2**-7 * found.abs()
+        reference.assert_everywhere((found - values).abs() <= bound, found, values, "are off")
+        again = self.as_input(found, "out", experts)
+        is_code = (again - found).abs() <= 2**-5 * found.abs()
+        reference.assert_everywhere(is_code, found, again, "are not quantized")
+
+    def activations(self, operands):
+        """Of all experts' pairs, with how far the GEMM's error bound lets each move."""
+        sums = torch.cat([reference.product(*each) for each in operands])
+        squares = torch.cat([reference.product(*map(torch.square, each)) for each in operands])
+        error = 2**-9 * sums.abs() + 2**-6 * squares.sqrt()
+        rows = torch.arange(sums.shape[1], device=sums.device)
+        is_gate = rows % 2 == 0 if self.options.get("interleaved") else rows < self.case.inner
+        values = self.activate(sums)
+        corners = [
+            self.activate(sums + error * torch.where(is_gate, gate, up))
+            for gate, up in itertools.product((-1, 1), repeat=2)
+        ]
+        return values, (torch.stack(corners) - values).abs().amax(0)
+
+    def half_step(self, magnitudes, experts):
+        """The most that quantizing moves values up to these."""
+        name, group, scale_name = self.case.inputs
+        if self.static:
+            scale = self.static["out"][experts % self.case.static, None]
+        else:
+            _, scale = reference.quantize(magnitudes, name, (1, group), scale_name)
+            scale = reference.spread(decode(scale, scale_name), magnitudes.shape, (1, group))
+        grid = reference.code_values(name).nan_to_num(0, 0, 0)
+        relative = magnitudes * 2 ** -(MANTISSA_BITS.get(name, torch.inf) + 1)
+        saturation = (magnitudes - grid.max() * scale).relu()
+        return relative.maximum(scale * grid[grid > 0].min() / 2) + saturation
