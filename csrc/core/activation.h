@@ -13,11 +13,13 @@ enum class ActivationKind : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2 };
 struct Activation {
   ActivationKind kind = ActivationKind::kSilu;
   bool gated = true;
-  bool interleaved =
-      false;  // gate and up rows alternate, gate first; else all gate rows come first
+  bool interleaved = false;  // gate and up rows alternate, gate first
   float limit = __builtin_huge_valf();
   float alpha = 1;
   float up_offset = 0;
+
+  // Whether all gate rows come first, and then all up rows.
+  [[nodiscard]] CK_HOST_DEVICE bool has_halves() const { return gated && !interleaved; }
 
   // The rows of the first weight that make channel `i` of `channels`.
   [[nodiscard]] CK_HOST_DEVICE int gate_row(int i) const { return interleaved ? 2 * i : i; }
@@ -57,7 +59,8 @@ struct Activation {
     if (!gated) return;
     if (clamps) {
       for (int i = 0; i < kCount; ++i) {
-        gates[i] *= (ups[i] > limit ? limit : ups[i] < -limit ? -limit : ups[i]) + up_offset;
+        const float below = ups[i] > limit ? limit : ups[i];
+        gates[i] *= (below < -limit ? -limit : below) + up_offset;
       }
     } else {
       for (int i = 0; i < kCount; ++i) gates[i] *= ups[i] + up_offset;

@@ -93,6 +93,15 @@ struct InputRows {
   int64_t scale_group_stride = 1;
 };
 
+// What the first product's epilogue makes of its sums, and where that goes.
+struct NextInput {
+  int channels = 0;  // zero if the sums are stored as they are
+  int up_rows = 0;   // from a gate's row to its up's, if the weights have halves
+  Activation activation;
+  InputFormat format;  // float32 leaves the quantization to a kernel of its own
+  InputRows rows;
+};
+
 struct MoeProduct {
   GroupedProblem weights;  // with n and k, but no rows, offsets or output
   InputFormat input;
@@ -150,6 +159,8 @@ struct MoeProblem {
   [[nodiscard]] bool pairs_share_input() const {
     return first.input.static_stride == 0 && !routing.weights_on_input;
   }
+
+  [[nodiscard]] bool reads_x() const { return pairs_share_input() && !first.input.is_quantized(); }
 
   // Calls `run` with the problems of equal runs of tokens, each with at most `bytes` of scratch
   // memory if a token takes `token_bytes`.

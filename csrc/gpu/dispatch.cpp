@@ -102,8 +102,7 @@ MixturePlan plan(const MoeProblem& problem, const Gpu& gpu) {
   if (fused && fused->family == moe::Family::kFp8 && weights > kManyWeights) return *fused;
   if (const auto decode = moe::plan_decode(problem, gpu.info)) return *decode;
   if (fused) return *fused;
-  // TMA cannot gather, so the grouped wgmma kernels need the tokens copied.
-  return moe::SortedPlan{.gathers = !gpu.wgmma};
+  return moe::plan_sorted(problem, gpu.info, gpu.wgmma.has_value());
 }
 
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu) {

@@ -10,6 +10,7 @@
 #include "gpu/hopper/plan.h"
 #include "gpu/moe/hopper/plan.h"
 #include "gpu/moe/plan.h"
+#include "gpu/moe/sorted.h"
 #include "gpu/tile/grouped_plan.h"
 
 namespace torch_ck::gpu {

@@ -23,6 +23,7 @@ struct Scheme {
 
 constexpr Scheme kFp8Block = {kE4M3, kFloat32, 7, 7, {.format = kE4M3, .k_shift = 7}};
 constexpr Scheme kInt4Groups = {kInt4, kBFloat16, 0, 7};
+constexpr Scheme kInt8ByRow = {kInt8, kFloat32, 0, kWholeAxis, {.format = kInt8}};
 constexpr Scheme kMxFp4 = {kFp4, kE8M0, 0, 5};
 constexpr Scheme kNvFp4 = {kFp4, kE4M3, 0, 4};
 
@@ -32,7 +33,7 @@ MoeProblem mixture(const Scheme& scheme, int tokens, int hidden = 2048, int chan
     const Operand b =
         preshuffled_operand(kMemory.data(), scheme.weights, n, k * bits_of(scheme.weights) / 128);
     const BlockValues scale = {
-        kMemory.data(), ceil_div(k, 1 << scheme.k_shift), 1, scheme.scales, scheme.row_shift,
+        kMemory.data(), ((k - 1) >> scheme.k_shift) + 1, 1, scheme.scales, scheme.row_shift,
         scheme.k_shift};
     return MoeProduct{{.first = {.n = n, .k = k, .b = b, .b_scale = scale},
                        .experts = kExperts,
@@ -59,13 +60,47 @@ TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
   }
 }
 
-TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndGatheredElsewhere) {
+TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndSortedElsewhere) {
   for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kNvFp4}) {
     for (const int tokens : {16, 128, 8192}) {
       EXPECT_TRUE(
           std::holds_alternative<FusedPlan>(plan(mixture(scheme, tokens), *typical_gpu("sm_90"))));
-      EXPECT_TRUE(
-          std::get<SortedPlan>(plan(mixture(scheme, tokens), *typical_gpu("gfx950"))).gathers);
+      EXPECT_TRUE(std::holds_alternative<SortedPlan>(
+          plan(mixture(scheme, tokens), *typical_gpu("gfx950"))));
+    }
+  }
+}
+
+TEST(MoePlan, TheEpilogueQuantizesWhereATileHoldsAGroup) {
+  const DeviceInfo device = typical_gpu("gfx950")->info;
+  const auto epilogue = [&](const Scheme& scheme, tile::Recipe recipe, tile::Tile tile) {
+    return plan_sorted(mixture(scheme, 512), device, false, {{recipe, tile}}).epilogue;
+  };
+  using enum tile::Recipe;
+  using enum tile::Tile;
+  EXPECT_EQ(epilogue(kFp8Block, kFp8, k128x256), Epilogue::kNextInput);
+  EXPECT_EQ(epilogue(kFp8Block, kFp8, k64x128), Epilogue::kActivations);
+  EXPECT_EQ(epilogue(kInt8ByRow, kInt8Rows, k128x256), Epilogue::kActivations);
+  EXPECT_EQ(epilogue(kInt4Groups, kW4Bf16, k32x128), Epilogue::kNextInput);
+  EXPECT_EQ(plan_sorted(mixture(kFp8Block, 512, 2048, 80), device).epilogue, Epilogue::kSums);
+}
+
+TEST(MoePlan, TheSortedWayStaysWithinItsScratchAndCopiesNoPairs) {
+  for (const char* target : {"gfx942", "gfx1100", "sm_90"}) {
+    for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kInt8ByRow}) {
+      for (const auto& [hidden, channels] : {std::pair{7168, 256}, {4096, 14336}, {32, 32}}) {
+        for (const int tokens : {1, 100, 2048, 8192, 52'430, INT32_MAX}) {
+          MoeProblem problem = mixture(scheme, tokens, hidden, channels);
+          const SortedPlan chosen = plan_sorted(problem, typical_gpu(target)->info);
+          EXPECT_LE(workspace_bytes(problem, chosen), kSortedScratchBytes);
+          if (channels < 1000 && tokens <= 8192) {
+            EXPECT_EQ(chosen.tokens, tokens);
+            EXPECT_GE(chosen.columns * (tokens < 8192 ? 1 : 2), hidden);
+          }
+          problem.routing.tokens = chosen.tokens;
+          EXPECT_EQ(SortedBuffers(problem, chosen).input.rows, chosen.tokens);
+        }
+      }
     }
   }
 }

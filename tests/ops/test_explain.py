@@ -85,6 +85,11 @@ def test_fp8_experts_reach_wgmma():
     assert explain(case, "gfx950", experts=8).kernel.startswith("fp8/")
 
 
+def test_nvfp4_experts_reach_wgmma():
+    case = FAMILIES["w4-mxfp4"].but(m=1024, n=1024, k=2048, b_block=(1, 16), b_scale="e4m3")
+    assert explain(case, "sm_90", experts=8).kernel.startswith("mixed/")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_reaches_wgmma_as_experts_and_under_batch_invariance(family):
     case = FAMILIES[family].but(m=1024, n=1024, k=2048)

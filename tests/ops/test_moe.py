@@ -74,7 +74,8 @@ def test_static_input_scales(name, scales, device):
 
 
 @pytest.mark.parametrize(
-    "inputs", [("e4m3", 128, "e8m0"), ("e5m2", 512, "bf16"), ("int8", 16, "fp32")]
+    "inputs",
+    [("e4m3", 128, "e8m0"), ("e4m3", 64, "fp32"), ("e5m2", 512, "bf16"), ("int8", 16, "fp32")],
 )
 @pytest.mark.parametrize("name", ["fp8-block", "int4", "mxfp4"])
 def test_other_input_groups(name, inputs, device):
@@ -125,7 +126,8 @@ def test_a_repeated_id_counts_each_time(name, tokens, device):
 @pytest.mark.parametrize("name", MIXTURES)
 @pytest.mark.parametrize("tokens", [3, 130])
 def test_a_nan_stays_in_its_token(name, tokens, device):
-    problem = MIXTURES[name].but(tokens=tokens, static=int(name == "int8-row")).build(device)
+    case = MIXTURES[name].but(tokens=tokens, experts=4, choices=4, static=int(name == "int8-row"))
+    problem = case.build(device)
     problem.expert_ids[-2:] = 2
     clean = problem.run()
     problem.x[-2:, 7] = torch.nan
@@ -159,8 +161,9 @@ def test_ids_without_an_expert_add_nothing(name, repeats, dtype, device):
 def test_bits_repeat_whatever_memory_held(name, tokens, device):
     problem = MIXTURES[name].but(tokens=tokens, experts=8, hidden=320, inner=96).build(device)
     first = problem.run()
-    for _ in range(3):
-        dirty_the_allocator(device)
+    for value in (0, torch.nan, 3e38):
+        recycled = [torch.full((2**i,), value, device=device) for i in [*range(7, 20)] * 4]
+        del recycled
         assert_same_bits(problem.run(), first)
 
 
@@ -221,17 +224,50 @@ def test_a_graph_replays_with_new_routing(cuda):
             problem.verify(out)
 
 
+def launches(problem):
+    arguments = problem.arguments()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch_ck.quant_moe(**arguments)
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if "torch_ck" in event.name]
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_six_launches_at_most_and_three_to_decode(name, cuda):
+    # With so long a K and so few tiles, a GEMM would be split.
+    case = MIXTURES[name].but(experts=4, hidden=2048, inner=2048)
+    assert 0 < len(launches(case.but(tokens=1).build(cuda))) <= (6 if name == "mxfp4-a4" else 3)
+    for other in (
+        case.but(tokens=5),
+        case.but(tokens=5).with_weights(layout=(2, 4)),
+        case.but(tokens=4096).with_options(batch_invariant=True),
+    ):
+        assert 0 < len(launches(other.build(cuda))) <= 6
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fp8-block", "int4", "int8-row"])
-def test_offsets_past_32_bits_and_the_limit_on_scratch(name, cuda):
-    problem = MIXTURES[name].but(tokens=52430, choices=10, experts=12, hidden=4096).build(cuda)
+@pytest.mark.parametrize("name", ["int4", "w8-fp8"])
+def test_outputs_of_twice_the_scratch_take_six_launches(name, cuda):
+    case = MIXTURES[name].but(tokens=8192, experts=8, choices=8, hidden=7168)
+    assert len(launches(case.build(cuda))) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*MAIN, "int4-32-zeros", "w4a8", "int8-row"])
+@pytest.mark.parametrize(("hidden", "inner"), [(4096, 128), (288, 2048)])
+def test_offsets_past_32_bits_and_the_limit_on_scratch(name, hidden, inner, cuda):
+    case = MIXTURES[name].but(tokens=52430, choices=10, experts=12, hidden=hidden, inner=inner)
+    problem = case.with_weights(bias="bf16").build(cuda)
     arguments = problem.arguments()
     torch.cuda.reset_peak_memory_stats()
     out = torch_ck.quant_moe(**arguments)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 512e6
+    rows = torch.linspace(0, case.tokens - 1, 16, device=cuda).long()
     for key in ("x", "expert_ids", "expert_weights"):
-        setattr(problem, key, getattr(problem, key)[-1:].clone())
-    problem.verify(out[-1:])
+        setattr(problem, key, getattr(problem, key)[rows])
+    # Fewer tokens take another kernel, so these inputs cannot be shown. One may be off by a step.
+    problem.verify_within(2**-3 if case.inputs else 2**-6, out[rows])
 
 
 @pytest.mark.slow
@@ -244,7 +280,7 @@ def test_the_last_expert_of_a_stack_past_4_gb(tokens, cuda):
         last = arguments[key]
         arguments[key] = last.new_empty((520, *last.shape[1:]))
         arguments[key][-1:] = last
-    problem.verify(torch_ck.quant_moe(**arguments))
+    problem.verify_within(2**-3, torch_ck.quant_moe(**arguments))  # one step of e4m3
 
 
 @pytest.mark.slow

@@ -30,6 +30,8 @@ MIXTURES = {
     "alternating": ("gptq-order", "gpt_oss", {"inner": 256}),
     "alternating-mx": ("quark-mxfp4", "gpt_oss", {"inner": 160}),
 }
+# The others have an activation order, or ranks that share an input's scale.
+ON_QUANT_MOE = ("aligned", "static", "alternating-mx")
 
 
 @pytest.mark.slow
@@ -100,6 +102,15 @@ def check_models(folder):
         require_same_logits(model, whole, name)
 
 
+def check_in_16_bits(shard, experts, x, *routing, on_the_op):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = shard(x.bfloat16(), *routing)
+    assert any(event.name == "ck::quant_moe_out" for event in profile.events()) == on_the_op
+    expected = experts(x.bfloat16(), *routing)
+    share = 2**-6 if on_the_op else 2**-3  # two products round once more, which may flip a code
+    torch.testing.assert_close(out, expected, rtol=2**-7, atol=share * expected.std().item())
+
+
 def check_mixtures(folder):
     for name in MIXTURES:
         whole = torch_ck.from_pretrained(folder / name, progress=False)
@@ -110,6 +121,7 @@ def check_mixtures(folder):
         torch.manual_seed(0)
         inputs = torch.randn(9, 256), torch.rand(9, 4).argsort()[:, :2], torch.rand(9, 2)
         torch.testing.assert_close(shard(*inputs), experts(*inputs), rtol=1e-4, atol=1e-4)
+        check_in_16_bits(shard, experts, *inputs, on_the_op=name in ON_QUANT_MOE)
         assert shard(*(tensor[:0] for tensor in inputs)).shape == (0, 256)
         require_same_logits(model, whole, name)
         tokens = [m.generate(TOKENS[:1], max_new_tokens=2) for m in (model, whole)]

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <deque>
 
-#include "gpu/moe/steps.h"
+#include "gpu/moe/sorted.h"
 #include "gpu/tile/gemm.h"
 #include "selftest/gemm_data.h"
 #include "selftest/numbers.h"
@@ -26,14 +26,15 @@ struct MixtureSpec {
   std::optional<InputFormat> input;
   Activation activation;
   bool decodes = true;
-  bool gathers = true;
+  std::optional<TileKernel> kernel;  // of the first product, or the planner's choice
+  int columns = 0;                   // of a run of the second, or the planner's choice
 
   [[nodiscard]] std::string name() const {
-    return text("moe ", decodes ? "decode " : "sorted ", tokens, "x", hidden, "x", channels, " ",
-                name_of(weights.format), weights.preshuffled ? " tiled " : " plain ",
-                block_name(scale.row_shift, scale.k_shift), " ",
-                name_of(input ? input->format : x_format),
-                " activation=", static_cast<int>(activation.kind));
+    return text(
+        "moe ", decodes ? "decode " : "sorted ", tokens, "x", hidden, "x", channels, " ",
+        name_of(weights.format), weights.preshuffled ? " tiled " : " plain ",
+        block_name(scale.row_shift, scale.k_shift), " ", name_of(input ? input->format : x_format),
+        " activation=", static_cast<int>(activation.kind), kernel ? " " + name_of(*kernel) : "");
   }
 };
 
@@ -156,7 +157,8 @@ bool run(const MixtureSpec& spec, const MoeProblem& problem, const DeviceInfo& d
     moe::run_plan(*plan, problem, device, workspace.data(), nullptr);
     return !workspace.download().empty();
   }
-  const moe::SortedPlan plan{spec.gathers};
+  moe::SortedPlan plan = moe::plan_sorted(problem, device, false, spec.kernel);
+  if (spec.columns != 0) plan.columns = spec.columns;
   const Buffer workspace(Bytes(moe::workspace_bytes(problem, plan), kJunk));
   moe::run_plan(plan, problem, device, workspace.data(), nullptr,
                 [&](const GroupedProblem& product) {
@@ -176,11 +178,12 @@ std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
   for (int i = 0; i < spec.tokens * hidden; ++i) {
     write_code(x, spec.x_format, i, code_of(spec.x_format, random.normal() / 16));
   }
-  // The first token repeats one expert, and some ids name none.
+  // A given kernel gets a whole tile. Else the first token repeats an expert, and some ids name
+  // none.
   std::vector<int64_t> ids;
   std::vector<float> weights;
   for (int pair = 0; pair < spec.tokens * spec.choices; ++pair) {
-    ids.push_back(pair < spec.choices ? 2 : random.between(-1, spec.experts));
+    ids.push_back(spec.kernel ? 0 : pair < spec.choices ? 2 : random.between(-1, spec.experts));
     const bool is_expert = ids.back() >= 0 && ids.back() < spec.experts;
     weights.push_back(is_expert ? static_cast<float>(random.normal()) : NAN);
   }
@@ -234,6 +237,42 @@ std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
   return "";
 }
 
+// The activating epilogue of every tile that the common recipes have.
+template <typename Add>
+void add_tiles(const DeviceInfo& device, Add add) {
+  const Architecture architecture = device.architecture;
+  const Format fp8 = format_of(Math::kFp8, architecture);
+  const MixtureSpec base{
+      .experts = 1, .choices = 1, .hidden = 256, .channels = 160, .decodes = false};
+  const auto with = [&](Format weights, ValuesSpec scale, std::optional<InputFormat> input) {
+    MixtureSpec spec = base;
+    spec.weights.format = weights;
+    spec.scale = scale;
+    spec.input = input;
+    return spec;
+  };
+  const std::pair<Recipe, MixtureSpec> mixtures[] = {
+      {Recipe::kFp8, with(fp8, base.scale, {{.format = fp8, .k_shift = 7}})},
+      {Recipe::kInt8, with(kInt8, base.scale, {{.format = kInt8, .k_shift = 7}})},
+      {Recipe::kInt8Rows, with(kInt8, {.row_shift = 0}, {{.format = kInt8}})},
+      {Recipe::kMxFp8, with(fp8, {kE8M0, 0, 5}, {{fp8, kE8M0, 5}})},
+      {Recipe::kMxFp4, with(kFp4, {kE8M0, 0, 5}, {{kFp4, kE8M0, 5}})},
+      {Recipe::kW4A8Fine, with(kInt4, {kBFloat16, 0, 5}, {{.format = fp8, .k_shift = 5}})},
+      {Recipe::kW4Bf16, with(kInt4, {kBFloat16, 0, 7}, {})},
+      {Recipe::kMxFp4Bf16, with(kFp4, {kE8M0, 0, 5}, {})}};
+  int count = 0;
+  for (auto [recipe, spec] : mixtures) {
+    for (const TileKernel kernel : compiled_kernels(architecture)) {
+      if (kernel.recipe != recipe) continue;
+      spec.kernel = kernel;
+      spec.tokens = shape_of(architecture, kernel).m + 3;
+      ++count;
+      spec.activation = {.gated = count % 5 != 0, .interleaved = count % 5 == 2};
+      add(spec);
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Case> moe_cases(const DeviceInfo& device) {
@@ -253,9 +292,8 @@ std::vector<Case> moe_cases(const DeviceInfo& device) {
       {.weights = {.format = kE5M2Fnuz},
        .scale = {kE8M0, 0, 5},
        .input = InputFormat{kE5M2Fnuz, kE8M0, 5},
-       .activation = {.kind = kRelu2, .gated = false},
-       .gathers = false},
-      {.channels = 160, .activation = {.kind = kGeluTanh}, .gathers = false},
+       .activation = {.kind = kRelu2, .gated = false}},
+      {.channels = 160, .activation = {.kind = kGeluTanh}, .columns = 256},
       {.channels = 160,
        .weights = {.format = kInt4, .preshuffled = true},
        .scale = {kBFloat16, 0, 7}},
@@ -290,6 +328,7 @@ std::vector<Case> moe_cases(const DeviceInfo& device) {
     spec.tokens = spec.hidden > 1000 ? 3 : 12;
     add(spec);
   }
+  add_tiles(device, add);
   // Several blocks sort, and each thread has several experts.
   add({.tokens = 1100,
        .experts = 600,

@@ -8,13 +8,8 @@
 
 namespace torch_ck::gpu::moe {
 
-// Of the 512 MB that a call may take, this leaves room for the products' own workspaces.
+// For each run of tokens on the fused way, which has the rest of 512 MB for the pairs' outputs.
 inline constexpr int64_t kScratchBytes = 300'000'000;
-
-// Runs every problem, on grouped GEMMs.
-struct SortedPlan {
-  bool gathers = false;  // the first product reads each token's row through GroupedProblem::a_rows
-};
 
 inline constexpr int kDecodeWaves = 8;
 inline constexpr int kDecodeWaveN = 2 * kTileRows;  // weight rows of a wave

@@ -1,50 +1,86 @@
-// A mixture on two grouped GEMMs, for any formats and sizes. The steps: sort the pairs; quantize or
-// copy the input, unless the first product can read it as it is; that product; the activation and
-// the next quantization; the second product; combine().
+// A mixture on two grouped GEMMs, for any formats and sizes. The launches:
+//
+// 1. The pairs are sorted. Other blocks quantize the tokens, unless x will do as it is.
+// 2. The first product, on the tile engine, gathers its rows. Its epilogue activates and quantizes.
+// 3. Only if that epilogue cannot, a kernel finishes the second product's input.
+// 4. The second product.
+// 5. combine().
+#include "gpu/moe/sorted.h"
+
 #include "gpu/moe/piece.h"
 #include "gpu/moe/sort.h"
 #include "gpu/platform/runtime.h"
+#include "gpu/tile/gemm.h"
 
 namespace torch_ck::gpu::moe {
 namespace {
 
 constexpr int kThreads = 256;
-// Waves outnumber rows where they are few, and the limit on a grid then still holds.
-constexpr int64_t kLeastPairBytes = 1024;
-
-CK_KERNEL(kSortThreads, 1)
-void sort_kernel(Routing routing, SortedPairs sorted, int blocks) {
-  wait_for_prior_kernel();
-  release_next_kernel();
-  sort_pairs(routing, sorted, block_id_x(), blocks);
-}
 
 struct RowsArguments {
   Routing routing;
   SortedPairs sorted;
-  bool by_pair;  // else a row is a token's
   InputFormat input;
   InputRows rows;
   int k;
-  int row_waves;  // that share a row
   const uint8_t* source;
   int64_t source_stride;  // in bytes
   Format source_format;
   Activation activation;
+  bool activates;
+  int sorting_blocks;
+  uint32_t row_lanes;  // a wave if a row has one scale, and else a lane for each piece
 };
+
+// A lane's part in making a product's input. load(first, values) gives a piece of its row.
+template <typename Load>
+CK_DEVICE void store_row(const RowsArguments& arguments, uint32_t thread, bool present, int expert,
+                         Load load) {
+  const RowsArguments& args = arguments_in_place(arguments);
+  const uint32_t largest = largest_in_row(args.input, args.k, load);
+  const auto row = static_cast<int>(thread / args.row_lanes);
+  const auto own = static_cast<int>(thread % args.row_lanes) * kPieceElements;
+#pragma unroll 1
+  for (int start = 0; start < args.k; start += static_cast<int>(args.row_lanes) * kPieceElements) {
+    Values values;
+    load(start + own, values);
+    // Read anew, or AMD's compiler holds all that any format needs in scalar registers.
+    const RowsArguments& anew = arguments_in_place(arguments);
+    store_piece(values, anew.input, anew.rows, row, start + own, args.k,
+                present && start + own < args.k, expert, largest);
+  }
+}
+
+// A row is a token's, or a pair's if a routing weight or an expert's scale goes into it.
+CK_KERNEL(kSortThreads, 1)
+void prepare_kernel(RowsArguments arguments) {
+  const RowsArguments& args = arguments_in_place(arguments);
+  const Routing& routing = args.routing;
+  wait_for_prior_kernel();
+  release_next_kernel();
+  if (block_id_x() < args.sorting_blocks) {
+    sort_pairs(routing, args.sorted, block_id_x(), args.sorting_blocks);
+    return;
+  }
+  const uint32_t thread = (block_id_x() - args.sorting_blocks) * kSortThreads + thread_id();
+  const auto own_row = static_cast<int>(thread / args.row_lanes);
+  const int row = lesser(own_row, args.rows.rows - 1);
+  const int token = args.rows.rows == routing.tokens ? row : row / routing.choices;
+  const int expert = args.input.static_stride != 0 ? greater(routing.expert_of(row), 0) : 0;
+  const float factor = routing.input_weight(row);
+  const uint8_t* source = args.source + token * args.source_stride;
+  store_row(arguments, thread, row == own_row, expert, [&](int first, Values& values) {
+    load_piece(source, args.source_format, first, args.k, factor, values);
+  });
+}
 
 CK_DEVICE void activate_piece(const float* sums, const Activation& activation, int first,
                               int channels, Values& values) {
   Values ups;
   if (activation.interleaved) {
-    Values both[2];
-    load_piece(sums, 2 * first, 2 * channels, both[0]);
-    load_piece(sums, 2 * first + kPieceElements, 2 * channels, both[1]);
-#pragma unroll
-    for (int i = 0; i < kPieceElements; ++i) {
-      values[i] = both[i / 8][2 * i % kPieceElements];
-      ups[i] = both[i / 8][2 * i % kPieceElements + 1];
-    }
+    load_piece(sums, 2 * first, 2 * channels, values);
+    load_piece(sums, 2 * first + kPieceElements, 2 * channels, ups);
+    deinterleave(values, ups);
   } else {
     load_piece(sums, first, channels, values);
     load_piece(sums + activation.up_row(0, channels), first, channels, ups);
@@ -52,151 +88,121 @@ CK_DEVICE void activate_piece(const float* sums, const Activation& activation, i
   activation.apply<ApproximateFunctions>(values, ups);
 }
 
-// Makes a product's input: from x, or with kActivates from the first product's sums.
-template <bool kActivates>
+// From the first product's sums or activations to the second one's input.
 CK_KERNEL(kThreads, 2)
-void rows_kernel(RowsArguments arguments) {
+void inner_kernel(RowsArguments arguments) {
   const RowsArguments& args = arguments_in_place(arguments);
   const Routing& routing = args.routing;
-  const int wave = block_id_x() * (kThreads / kWaveSize) + wave_id();
-  const int row = wave / args.row_waves;
+  const uint32_t thread = block_id_x() * kThreads + thread_id();
+  const auto own_row = static_cast<int>(thread / args.row_lanes);
   wait_for_prior_kernel();
   release_next_kernel();
-  if (row >= (args.by_pair ? args.sorted.offsets[routing.experts - 1] : routing.tokens)) return;
-
-  const int pair = args.by_pair ? args.sorted.pair_of_row[row] : 0;
-  const int expert = args.input.static_stride != 0 ? routing.expert_of(pair) : 0;
-  const int source_row = kActivates || !args.by_pair ? row : pair / routing.choices;
-  const uint8_t* source = args.source + source_row * args.source_stride;
-  const float factor = kActivates ? 1 : routing.input_weight(pair);
-  const auto load = [&](int first, Values& values) {
-    if constexpr (kActivates) {
-      activate_piece(reinterpret_cast<const float*>(source), args.activation, first, args.k,
-                     values);
+  const int rows = args.sorted.offsets[routing.experts - 1];
+  if (wave_uniform(shuffle(own_row, 0)) >= rows) return;
+  const int row = lesser(own_row, rows - 1);
+  const int expert =
+      args.input.static_stride != 0 ? routing.expert_of(args.sorted.pair_of_row[row]) : 0;
+  const auto* source = reinterpret_cast<const float*>(args.source + row * args.source_stride);
+  store_row(arguments, thread, row == own_row, expert, [&](int first, Values& values) {
+    if (args.activates) {
+      activate_piece(source, args.activation, first, args.k, values);
     } else {
-      load_piece(source, args.source_format, first, args.k, factor, values);
+      load_piece(source, first, args.k, values);
     }
-  };
-
-  const uint32_t largest = largest_in_row(args.input, args.k, load);
-  constexpr int kWaveElements = kWaveSize * kPieceElements;
-#pragma unroll 1
-  for (int start = wave % args.row_waves * kWaveElements; start < args.k;
-       start += args.row_waves * kWaveElements) {
-    const int first = start + lane_id() * kPieceElements;
-    Values values;
-    load(first, values);
-    // Read anew, or AMD's compiler holds all that any format needs in scalar registers.
-    const RowsArguments& anew = arguments_in_place(arguments);
-    store_piece(values, anew.input, anew.rows, row, first, args.k, first < args.k, expert, largest);
-  }
+  });
 }
 
-template <bool kActivates>
-void launch_rows(RowsArguments args, const DeviceInfo& device, void* stream) {
-  const int wave_size = wave_size_of(device.architecture);
-  args.row_waves = args.input.needs_whole_row() ? 1 : ceil_div(args.k, wave_size * kPieceElements);
-  const int blocks = ceil_div(args.rows.rows * args.row_waves, kThreads / wave_size);
-  launch(rows_kernel<kActivates>,
-         {.grid = {blocks}, .threads = kThreads, .stream = stream, .dependent = true}, args);
+// Sets `row_lanes`, and returns the blocks that the rows take.
+int share_out_rows(RowsArguments& args, int threads, const DeviceInfo& device) {
+  const int group = args.input.k_shift == kWholeAxis ? kPieceElements : 1 << args.input.k_shift;
+  args.row_lanes = args.input.needs_whole_row()
+                       ? wave_size_of(device.architecture)
+                       : ceil_div(args.k, group) * (group / kPieceElements);
+  return static_cast<int>(ceil_div<int64_t>(int64_t{args.rows.rows} * args.row_lanes, threads));
 }
 
-struct Buffers {
-  Buffers(const MoeProblem& problem, const SortedPlan& plan, Arena& arena)
-      : gathers(plan.gathers && problem.pairs_share_input()),
-        sorted(SortedPairs::in(arena, problem.routing)) {
-    const int pairs = problem.routing.pairs();
-    const auto rows_for = [&](const MoeProduct& product, int rows) {
-      uint8_t* const data = arena.take(rows * product.row_stride());
-      return product.rows_at(data, arena.take(rows * product.row_scale_bytes()), rows);
-    };
-    const auto output = [&](int n, Format format) {
-      const auto stride = round_up<int64_t>(n, 8);
-      return Output{arena.take(pairs * stride * bits_of(format) / 8), stride, format};
-    };
-    reads_x = gathers && !problem.first.input.is_quantized();
-    input = reads_x ? InputRows{.data = const_cast<uint8_t*>(problem.x),
-                                .rows = problem.routing.tokens,
-                                .stride = problem.x_stride}
-                    : rows_for(problem.first, gathers ? problem.routing.tokens : pairs);
-    sums = output(problem.first.n(), Format::kFloat32);
-    inner = rows_for(problem.second, pairs);
-    outputs = output(problem.hidden(), outputs_format(problem));
-  }
+void prepare(const MoeProblem& problem, const SortedBuffers& at, const DeviceInfo& device,
+             void* stream) {
+  RowsArguments args{.routing = problem.routing,
+                     .sorted = at.sorted,
+                     .input = problem.first.input,
+                     .rows = at.input,
+                     .k = problem.hidden(),
+                     .source = problem.x,
+                     .source_stride = problem.x_stride,
+                     .source_format = problem.x_format,
+                     .sorting_blocks = sort_blocks(problem.routing)};
+  const int row_blocks = problem.reads_x() ? 0 : share_out_rows(args, kSortThreads, device);
+  launch(prepare_kernel,
+         {.grid = {args.sorting_blocks + row_blocks},
+          .threads = kSortThreads,
+          .shared_bytes = sort_shared_bytes(problem.routing),
+          .stream = stream,
+          .dependent = true},
+         args);
+}
 
-  bool gathers;
-  bool reads_x;
-  SortedPairs sorted;
-  InputRows input;
-  Output sums;
-  InputRows inner;
-  Output outputs;
-};
-
-template <typename Run>
-void in_chunks(const MoeProblem& problem, Run run) {
-  int64_t pair_bytes = kLeastPairBytes;
-  for (const MoeProduct* product : {&problem.first, &problem.second}) {
-    pair_bytes += product->row_stride() + product->row_scale_bytes() + int64_t{4} * product->n();
+void run_first_product(const MoeProblem& problem, const SortedPlan& plan, const SortedBuffers& at,
+                       const DeviceInfo& device, void* stream) {
+  const int channels = problem.channels();
+  const int64_t floats_stride = at.floats.row_stride * int64_t{sizeof(float)};
+  GroupedProblem first = first_product(problem, at.sorted, at.input);
+  NextInput next;
+  if (plan.epilogue == Epilogue::kSums) {
+    first.first.out = at.floats;
+  } else {
+    next = {channels, problem.activation.has_halves() ? channels : 0, problem.activation,
+            problem.second.input, at.inner};
   }
-  problem.in_chunks(kScratchBytes, pair_bytes * problem.routing.choices, run);
+  if (plan.epilogue == Epilogue::kActivations) {
+    next.format = {.format = Format::kFloat32};
+    next.rows = {.data = static_cast<uint8_t*>(at.floats.data), .stride = floats_stride};
+  }
+  tile::run_plan(tile::plan_groups(first, device, plan.kernel), first, next, device, stream);
+  if (plan.epilogue == Epilogue::kNextInput) return;
+
+  RowsArguments args{.routing = problem.routing,
+                     .sorted = at.sorted,
+                     .input = problem.second.input,
+                     .rows = at.inner,
+                     .k = channels,
+                     .source = static_cast<const uint8_t*>(at.floats.data),
+                     .source_stride = floats_stride,
+                     .activation = problem.activation,
+                     .activates = plan.epilogue == Epilogue::kSums};
+  const int blocks = share_out_rows(args, kThreads, device);
+  launch(inner_kernel, {.grid = {blocks}, .threads = kThreads, .stream = stream, .dependent = true},
+         args);
+}
+
+// `first` is the start of a block of scales and of a run of permuteN.
+GroupedProblem with_columns(GroupedProblem problem, int first, int count) {
+  GemmProblem& gemm = problem.first;
+  gemm.b.data = gemm.b.chunk(first, 0);
+  gemm.b.stored_rows = first + count == gemm.n ? gemm.b.stored_rows - first : count;
+  gemm.n = count;
+  for (BlockValues* values : {&gemm.b_scale, &gemm.b_zero, &gemm.bias, &gemm.outer_scale}) {
+    *values = advanced(*values, values->index(first, 0));
+  }
+  return problem;
 }
 
 }  // namespace
 
-size_t workspace_bytes(const MoeProblem& problem, const SortedPlan& plan) {
-  size_t most = 0;
-  in_chunks(problem, [&](const MoeProblem& chunk) {
-    Arena arena;
-    const Buffers buffers(chunk, plan, arena);
-    most = greater(most, arena.bytes());
-  });
-  return most;
-}
-
 void run_plan(const SortedPlan& plan, const MoeProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream, const Multiply& multiply) {
-  in_chunks(problem, [&](const MoeProblem& chunk) {
-    Arena arena(workspace);
-    const Buffers at(chunk, plan, arena);
-    const Routing& routing = chunk.routing;
-    const int blocks = sort_blocks(routing);
-    launch(sort_kernel,
-           {.grid = {blocks},
-            .threads = kSortThreads,
-            .shared_bytes = sort_shared_bytes(routing),
-            .stream = stream,
-            .dependent = true},
-           routing, at.sorted, blocks);
-    if (!at.reads_x) {
-      launch_rows<false>({.routing = routing,
-                          .sorted = at.sorted,
-                          .by_pair = !at.gathers,
-                          .input = chunk.first.input,
-                          .rows = at.input,
-                          .k = chunk.hidden(),
-                          .source = chunk.x,
-                          .source_stride = chunk.x_stride,
-                          .source_format = chunk.x_format},
-                         device, stream);
+  problem.in_chunks(plan.tokens, 1, [&](const MoeProblem& chunk) {
+    const SortedBuffers at(chunk, plan, workspace);
+    prepare(chunk, at, device, stream);
+    run_first_product(chunk, plan, at, device, stream);
+    GroupedProblem second =
+        chunk.second.on(at.inner, chunk.routing.pairs(), at.sorted.offsets, at.outputs);
+    second.first.split_k = plan.second_split_k;
+    for (int first = 0, columns = 0; first < chunk.hidden(); first += columns) {
+      columns = lesser(plan.columns, chunk.hidden() - first);
+      multiply(with_columns(second, first, columns));
+      combine(chunk, {at.outputs, at.sorted.row_of_pair, first, columns}, device, stream);
     }
-    GroupedProblem first = chunk.first.on(at.input, routing.pairs(), at.sorted.offsets, at.sums);
-    if (at.gathers) first.a_rows = at.sorted.token_of_row;
-    multiply(first);
-    launch_rows<true>({.routing = routing,
-                       .sorted = at.sorted,
-                       .by_pair = true,
-                       .input = chunk.second.input,
-                       .rows = at.inner,
-                       .k = chunk.channels(),
-                       .source = static_cast<const uint8_t*>(at.sums.data),
-                       .source_stride = at.sums.row_stride * 4,
-                       .activation = chunk.activation},
-                      device, stream);
-    multiply(chunk.second.on(at.inner, routing.pairs(), at.sorted.offsets, at.outputs));
-    combine(chunk,
-            {.rows = at.outputs, .row_of_pair = at.sorted.row_of_pair, .columns = chunk.hidden()},
-            device, stream);
   });
 }
 

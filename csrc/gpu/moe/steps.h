@@ -1,8 +1,6 @@
 // The host interface of a mixture's kernels. A workspace is uninitialized and aligned to 256 bytes.
 #pragma once
 
-#include <functional>
-
 #include "core/moe.h"
 #include "gpu/moe/plan.h"
 
@@ -63,11 +61,5 @@ void combine(const MoeProblem& problem, const ExpertOutputs& outputs, const Devi
 size_t workspace_bytes(const MoeProblem& problem, const DecodePlan& plan);
 void run_plan(const DecodePlan& plan, const MoeProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream);
-
-// Sorts the pairs, and leaves the two products to `multiply`.
-using Multiply = std::function<void(const GroupedProblem&)>;
-size_t workspace_bytes(const MoeProblem& problem, const SortedPlan& plan);
-void run_plan(const SortedPlan& plan, const MoeProblem& problem, const DeviceInfo& device,
-              void* workspace, void* stream, const Multiply& multiply);
 
 }  // namespace torch_ck::gpu::moe

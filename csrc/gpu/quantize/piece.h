@@ -29,7 +29,8 @@ CK_DEVICE bool is_moderate(float scale, uint32_t largest) {
 // A product with the rounded reciprocal, corrected by its exact remainder, is the correctly
 // rounded quotient unless something overflows. A quotient that underflows encodes as zero anyway,
 // and this order of signs keeps a negative zero.
-CK_DEVICE void divide(float (&values)[kPieceElements], float scale) {
+template <int kCount>
+CK_DEVICE void divide(float (&values)[kCount], float scale) {
   const float reciprocal = 1 / scale;
 #pragma unroll
   for (float& value : values) {
@@ -39,12 +40,12 @@ CK_DEVICE void divide(float (&values)[kPieceElements], float scale) {
   }
 }
 
-template <Format kFormat>
-CK_DEVICE auto encode_words(const float (&values)[kPieceElements]) {
+template <Format kFormat, int kCount>
+CK_DEVICE auto encode_words(const float (&values)[kCount]) {
   constexpr int kPerWord = 32 / bits_of(kFormat);
-  Words<kPieceElements / kPerWord> words;
+  Words<kCount / kPerWord> words;
 #pragma unroll
-  for (int i = 0; i < kPieceElements / kPerWord; ++i)
+  for (int i = 0; i < kCount / kPerWord; ++i)
     words[i] = encode_word<kFormat>(&values[i * kPerWord]);
   return words;
 }

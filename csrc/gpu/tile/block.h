@@ -25,14 +25,19 @@ template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
   const Job job = Scheduler<kShape>::job_of(schedule, task);
   Work work = work_of(job.problem, job.panel, task.tile, task.slice, kShape.m, kShape.n());
+  work.expert = task.expert;
   work.a_rows = schedule.experts.a_rows;
+  if (schedule.next.up_rows != 0) {
+    work.first_column /= 2;
+    work.gap = schedule.next.up_rows - work.half;
+  }
 
   MainLoop<kRecipe, kShape> loop(job.problem, work);
   loop.start();
   if constexpr (is_nvidia(kArchitecture)) {
-    loop.run(job.problem);
+    loop.run(job.problem, schedule);
   } else {  // AMD lacks the scalar registers to hold all of the problem, so it is read once more
-    loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem);
+    loop.run(Scheduler<kShape>::job_of(arguments_in_place(schedule), task).problem, schedule);
   }
 }
 

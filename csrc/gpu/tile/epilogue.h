@@ -61,6 +61,16 @@ struct alignas(16) EpilogueTerms {
       values[i] = source.at(static_cast<int>(index), 0, is_bias ? kNoBias : kNoScale) * outer;
     }
   }
+
+  // What fill() was given.
+  CK_DEVICE void restore(Work& work, RowPermutation& order) const {
+    if constexpr (kKeepsWork) {
+      const auto both = bit_cast<KeptWork>(kept);
+      work = both.work;
+      work.out.data = in_global_memory(work.out.data);
+      order = both.permutation;
+    }
+  }
 };
 
 // Writes `values` to a whole number of aligned vectors.
@@ -122,21 +132,45 @@ struct WaveSums {
   }
 
   // `first_column` and `first_token` are the wave's, within the tile.
-  template <int kTileM, int kTileN, bool kKeepsWork>
-  CK_DEVICE void store(const EpilogueTerms<kTileM, kTileN, kKeepsWork>& terms,
-                       RowPermutation permutation, Work work, int first_column,
-                       int first_token = 0) {
-    if constexpr (kKeepsWork) {
-      const auto kept = bit_cast<KeptWork>(terms.kept);
-      work = kept.work;
-      work.out.data = in_global_memory(work.out.data);
-      permutation = kept.permutation;
+  template <typename Terms>
+  CK_DEVICE void apply(const Terms& terms, int first_column, int first_token) {
+    first_column += lane_column();
+#pragma unroll
+    for (int t = 0; t < kLaneTokens; ++t) {
+      const float token_scale = terms.values[first_token + token_of(t)];
+#pragma unroll
+      for (int r = 0; r < kLaneColumns; ++r) {
+        const float* column = terms.values + first_column + column_of(r);
+        tokens[t].value[r] =
+            finish(tokens[t].value[r], {column[Terms::kColumnScales], column[Terms::kBiases]},
+                   token_scale);
+      }
     }
-    first_column += Lanes::result_row() * (kRun / Lanes::kRun);
-    apply(terms, first_column, first_token);
+  }
+
+  // Copies the sums of those tokens that `staging` takes in this round.
+  template <typename Staging>
+  CK_DEVICE void stage(Staging& staging, int round, int first_column, int first_token) const {
+    constexpr int kCount = lesser(kRun, 4);
+#pragma unroll
+    for (int t = 0; t < kLaneTokens; ++t) {
+      const int fragment = first_token + t / Lanes::kResultTokens * Lanes::kTokens;
+      if (fragment / Staging::kTokens != round) continue;
+#pragma unroll
+      for (int r = 0; r < kLaneColumns; r += kCount) {
+        Words<kCount> run;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) run[i] = bit_cast<uint32_t>(tokens[t].value[r + i]);
+        staging.write(fragment % Staging::kTokens, token_of(t % Lanes::kResultTokens),
+                      first_column + lane_column() + column_of(r), run);
+      }
+    }
+  }
+
+  CK_DEVICE void store(RowPermutation permutation, Work work, int first_column, int first_token) {
     work.first_token += first_token;
     const TileOrder order{permutation};
-    const uint32_t position = work.first_column + first_column;
+    const uint32_t position = work.first_column + first_column + lane_column();
     const int bytes = size_of(work.out.format);
     const bool vectors_fit =
         order.column(position + column_of(kLaneColumns - 1)) < work.column_end &&
@@ -170,22 +204,8 @@ struct WaveSums {
            index % Lanes::kResultTokens;
   }
 
+  static CK_DEVICE int lane_column() { return Lanes::result_row() * (kRun / Lanes::kRun); }
   static CK_DEVICE int column_of(int index) { return index / kRun * kTileRows + index % kRun; }
-
-  template <typename Terms>
-  CK_DEVICE void apply(const Terms& terms, int first_column, int first_token) {
-#pragma unroll
-    for (int t = 0; t < kLaneTokens; ++t) {
-      const float token_scale = terms.values[first_token + token_of(t)];
-#pragma unroll
-      for (int r = 0; r < kLaneColumns; ++r) {
-        const float* column = terms.values + first_column + column_of(r);
-        tokens[t].value[r] =
-            finish(tokens[t].value[r], {column[Terms::kColumnScales], column[Terms::kBiases]},
-                   token_scale);
-      }
-    }
-  }
 
   // With two repeats of permuteN, two runs interleave into one of twice the length.
   CK_DEVICE void store_wide(const Work& work, Format format, uint32_t column,

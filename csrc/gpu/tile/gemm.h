@@ -16,6 +16,10 @@ void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo
 void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream);
 
+// A mixture's first product, with one slice.
+void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const NextInput& next,
+              const DeviceInfo& device, void* stream);
+
 size_t workspace_bytes(const ListPlan& plan);
 void run_plan(const ListPlan& plan, std::span<const GemmProblem> problems, const DeviceInfo& device,
               void* workspace, void* stream);

@@ -8,7 +8,7 @@
 // Sums     Every 16 of K are summed from zero, then scaled and added in fp32.
 #pragma once
 
-#include "gpu/tile/epilogue.h"
+#include "gpu/tile/finish.h"
 #include "gpu/tile/kernels.h"
 
 namespace torch_ck::gpu::tile {
@@ -184,7 +184,7 @@ class GeneralLoop {
     shared<Shared>().terms.fill(problem_, work_, problem_.b.permutation, kThreads);
   }
 
-  CK_DEVICE void run(const GemmProblem& problem) const {
+  CK_DEVICE void run(const GemmProblem& problem, const Schedule& schedule) const {
     const Work& work = work_;
     auto& [sides, a_rows, terms] = shared<Shared>();
     block_barrier();
@@ -206,7 +206,8 @@ class GeneralLoop {
       }
       block_barrier();
     }
-    sums.store(terms, problem.b.permutation, work, wave_id() * kTileRows);
+    finish_tile<Config<Recipe::kGeneral, kShape>, sizeof(sides)>(sums, terms, problem.b.permutation,
+                                                                 work, schedule, sides);
   }
 
  private:

@@ -42,6 +42,25 @@ void reduce_experts_kernel(Panel panel, const Experts experts, BlockValues bias,
   reduce(panel, advanced(bias, expert * experts.strides.bias), out, place);
 }
 
+void run_groups(const GroupedPlan& plan, const GroupedProblem& problem, const NextInput& next,
+                const DeviceInfo& device, void* workspace, void* stream) {
+  const GemmProblem& first = problem.first;
+  const Experts experts{problem.offsets, problem.experts, problem.strides, problem.a_rows};
+  for_each_panel(plan.tiles, first, device, workspace, [&](const Panel& panel) {
+    const Schedule schedule{.job = {first, panel},
+                            .blocks = static_cast<uint32_t>(plan.blocks),
+                            .experts = experts,
+                            .next = next};
+    launch_gemm(plan.tiles.kernel, device.architecture, schedule, {.x = plan.blocks}, stream);
+    if (panel.slices == 1) return;
+    const auto blocks_per_token =
+        ceil_div<uint32_t>(reduce_threads_per_token(panel), kReduceThreads);
+    launch(reduce_experts_kernel,
+           reduce_launch((panel.token_end - panel.first_token) * blocks_per_token, stream), panel,
+           experts, first.bias, first.out, blocks_per_token);
+  });
+}
+
 // ---- Lists
 
 // A list's entries travel as the arguments of a kernel that stores them. A graph keeps arguments by
@@ -113,19 +132,12 @@ void run_launch(const ListLaunch& plan, std::span<const GemmProblem> problems,
 
 void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream) {
-  const GemmProblem& first = problem.first;
-  const Experts experts{problem.offsets, problem.experts, problem.strides, problem.a_rows};
-  for_each_panel(plan.tiles, first, device, workspace, [&](const Panel& panel) {
-    const Schedule schedule{
-        .job = {first, panel}, .blocks = static_cast<uint32_t>(plan.blocks), .experts = experts};
-    launch_gemm(plan.tiles.kernel, device.architecture, schedule, {.x = plan.blocks}, stream);
-    if (panel.slices == 1) return;
-    const auto blocks_per_token =
-        ceil_div<uint32_t>(reduce_threads_per_token(panel), kReduceThreads);
-    launch(reduce_experts_kernel,
-           reduce_launch((panel.token_end - panel.first_token) * blocks_per_token, stream), panel,
-           experts, first.bias, first.out, blocks_per_token);
-  });
+  run_groups(plan, problem, {}, device, workspace, stream);
+}
+
+void run_plan(const GroupedPlan& plan, const GroupedProblem& problem, const NextInput& next,
+              const DeviceInfo& device, void* stream) {
+  run_groups(plan, problem, next, device, nullptr, stream);
 }
 
 size_t workspace_bytes(const GroupedProblem& problem, const DeviceInfo& device) {

@@ -198,6 +198,23 @@ GroupedPlan plan_groups(const GroupedProblem& problem, const DeviceInfo& device,
   return grouped_like(plan_tiles(dense_equivalent(problem), device, kernel), problem, device);
 }
 
+bool can_activate(const GemmProblem& first, const Activation& activation) {
+  // The columns that a main loop gives one scale must lie in one block, among the up rows too.
+  return first.b.permutation.is_identity() &&
+         (!activation.has_halves() || first.n / 2 % kLeastScaleBlock == 0);
+}
+
+bool can_quantize(TileKernel kernel, Architecture architecture, const Activation& activation,
+                  const InputFormat& input) {
+  const RecipeTraits traits = traits_of(kernel.recipe);
+  const int channels = shape_of(architecture, kernel).n() / (activation.gated ? 2 : 1);
+  const bool has_whole_groups =
+      input.k_shift == kWholeAxis ? !input.needs_whole_row() : 1 << input.k_shift <= channels;
+  return input.format == epilogue_format(traits.math, traits.activation_bits, architecture) &&
+         (input.scale_format == Format::kFloat32 || input.scale_format == Format::kE8M0) &&
+         has_whole_groups;
+}
+
 size_t ListLaunch::partial_bytes() const {
   size_t bytes = 0;
   for (const Member& member : members) bytes += member.plan.workspace_bytes();

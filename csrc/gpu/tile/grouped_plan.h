@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/grouped.h"
+#include "core/moe.h"
 #include "gpu/tile/plan.h"
 
 namespace torch_ck::gpu::tile {
@@ -20,6 +20,18 @@ GroupedPlan plan_groups(const GroupedProblem& problem, const DeviceInfo& device)
 
 // The same for one kernel, which can_run() every expert.
 GroupedPlan plan_groups(const GroupedProblem& problem, const DeviceInfo& device, TileKernel kernel);
+
+// The one format to which a kernel's epilogue can quantize a NextInput, if it has 8 bits or fewer:
+// each format costs every kernel code.
+CK_HOST_DEVICE constexpr Format epilogue_format(Math math, int activation_bits,
+                                                Architecture architecture) {
+  return format_of(activation_bits == bits_of(math) ? math : Math::kFp8, architecture);
+}
+
+// Whether the epilogue can apply the activation to this product's sums, and then also quantize.
+bool can_activate(const GemmProblem& first, const Activation& activation);
+bool can_quantize(TileKernel kernel, Architecture architecture, const Activation& activation,
+                  const InputFormat& input);
 
 // Problems that run side by side. They have one kernel and the same formats, and their partial sums
 // lie one after another. Each is a single panel, unless it is alone.

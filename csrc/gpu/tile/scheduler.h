@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/grouped.h"
+#include "core/moe.h"
 #include "gpu/tile/epilogue.h"
 #include "gpu/tile/work.h"
 
@@ -54,6 +54,7 @@ struct Schedule {
   uint32_t blocks = 0;
   Experts experts;
   ListTable list;
+  NextInput next;
 };
 
 // One tile of one slice.
@@ -169,8 +170,9 @@ class Scheduler {
       const uint32_t tasks_per_tile_m = tiles_n * schedule.job.panel.slices;
       const ExpertTokens tokens = share_expert(schedule, index / tasks_per_tile_m);
       if (tokens.expert == schedule.experts.count) {
-        if (schedule.job.panel.slices == 1)
+        if (schedule.job.panel.slices == 1 && schedule.next.channels == 0) {
           store_zeros(schedule, tokens.begin + index % schedule.blocks);
+        }
         return false;
       }
       task = {.expert = tokens.expert, .first_token = tokens.begin, .token_end = tokens.end};

@@ -38,7 +38,15 @@ struct Work {
   Output out;
   int64_t out_origin;  // the index in `out` that token 0, column 0 would have
   bool adds_bias;
+  int expert;
   const int32_t* a_rows;  // see GroupedProblem
+  // A tile of gated experts is a run of gate rows, and then after a gap their up rows.
+  int half;
+  uint32_t gap;
+
+  [[nodiscard]] CK_DEVICE uint32_t position(int in_tile) const {
+    return first_column + in_tile + (in_tile >= half ? gap : 0);
+  }
 };
 
 // Kernels walk permuteN weights with the repeats of each 16 columns next to each other, so that one
@@ -71,11 +79,11 @@ CK_DEVICE uint32_t row_of_token(const Work& work, int token) {
 }
 
 CK_DEVICE uint32_t clamped_column(RowPermutation order, const Work& work, int position) {
-  return lesser(TileOrder{order}.column(work.first_column + position), work.column_end - 1);
+  return lesser(TileOrder{order}.column(work.position(position)), work.column_end - 1);
 }
 
 CK_DEVICE const uint8_t* weight_row(const Operand& b, const Work& work, int position) {
-  const uint32_t stored = TileOrder{b.permutation}.stored_row(work.first_column + position);
+  const uint32_t stored = TileOrder{b.permutation}.stored_row(work.position(position));
   return b.chunk(lesser(stored, static_cast<uint32_t>(b.stored_rows - 1)), 0);
 }
 
@@ -113,7 +121,8 @@ CK_DEVICE Work work_of(const GemmProblem& problem, const Panel& panel, uint32_t 
             .k_end = static_cast<uint32_t>(problem.k),
             .out = problem.out,
             .out_origin = 0,
-            .adds_bias = true};
+            .adds_bias = true,
+            .half = tile_n / 2};
   if (panel.slices > 1) {
     const BlockRange blocks = k_slice(k_blocks(problem.k), panel.slices, slice);
     work.k_begin = static_cast<uint32_t>(blocks.begin) * kBlockK;

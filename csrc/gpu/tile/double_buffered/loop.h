@@ -11,6 +11,7 @@
 #pragma once
 
 #include "gpu/tile/double_buffered/multiply.h"
+#include "gpu/tile/finish.h"
 
 namespace torch_ck::gpu::tile {
 
@@ -68,15 +69,14 @@ class DoubleBufferedLoop {
     fetch(work_.k_begin);
   }
 
-  CK_DEVICE void run(const GemmProblem& problem) {
+  CK_DEVICE void run(const GemmProblem& problem, const Schedule& schedule) {
     shared_.terms.fill(problem, work_, problem.b.permutation, C::kThreads, kHardwareScales);
     choose_main_loop();
     multiplier_.restore_magnitude();
 
     if constexpr (C::kWavesK > 1) add_across_waves();
-    if (C::wave_k() == 0) {
-      multiplier_.sums.store(shared_.terms, problem_.b.permutation, work_, C::first_wave_column());
-    }
+    finish_tile<C, sizeof(shared_.buffers)>(multiplier_.sums, shared_.terms, problem_.b.permutation,
+                                            work_, schedule, shared_.buffers);
   }
 
  private:

@@ -99,7 +99,7 @@ class WeightStage {
     const int columns_each = b.preshuffled ? kTileRows : 1;
     // A wave sends its requests one after another, so they are dealt out to all waves.
     const int column = (lane_id() * C::kWavesN * C::kWavesK + wave_id()) * columns_each;
-    if (column >= C::kTileN || work.first_column + column >= b.stored_rows) return;
+    if (column >= C::kTileN || work.position(column) >= b.stored_rows) return;
     prefetch_l2(weight_row(b, work, column) + bytes_of(work.k_begin) / kChunkBytes * b.chunk_stride,
                 bytes_of(lesser(depth, work.k_end - work.k_begin)) * columns_each);
   }

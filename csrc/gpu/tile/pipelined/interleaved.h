@@ -16,7 +16,7 @@
 #pragma once
 
 #include "gpu/tile/activation_buffer.h"
-#include "gpu/tile/epilogue.h"
+#include "gpu/tile/finish.h"
 #include "gpu/tile/pipelined/scales.h"
 #include "gpu/tile/pipelined/stages.h"
 
@@ -139,7 +139,7 @@ class InterleavedLoop {
     for (int fn = 0; fn < kZeroLoads; ++fn) first.zeros[fn] = zeros_.load(fn, k);
   }
 
-  CK_DEVICE void run(const GemmProblem& problem) {
+  CK_DEVICE void run(const GemmProblem& problem, const Schedule& schedule) {
     shared_.terms.fill(problem, work_, problem.b.permutation, C::kThreads, kHardwareScales);
     fill_rings();
 
@@ -162,7 +162,8 @@ class InterleavedLoop {
     }
 
     finish_sums();
-    sums_.store(shared_.terms, problem_.b.permutation, work_, first_column_);
+    finish_tile<C, sizeof(shared_.buffers)>(sums_, shared_.terms, problem_.b.permutation, work_,
+                                            schedule, shared_.buffers);
   }
 
  private:

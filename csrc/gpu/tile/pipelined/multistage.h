@@ -12,7 +12,7 @@
 // Each lane feeds the instructions consecutive columns, and so can store them as one vector.
 #pragma once
 
-#include "gpu/tile/epilogue.h"
+#include "gpu/tile/finish.h"
 #include "gpu/tile/pipelined/scales.h"
 #include "gpu/tile/pipelined/stages.h"
 #include "gpu/tile/pipelined/weight_layout.h"
@@ -114,7 +114,7 @@ class MultistageLoop {
     load_scales(order_.first_k());
   }
 
-  CK_DEVICE void run(const GemmProblem& problem) {
+  CK_DEVICE void run(const GemmProblem& problem, const Schedule& schedule) {
     shared_.terms.fill(problem, work_, {}, C::kThreads);
     if constexpr (kScalesSums) shared_.scales[1].clear();
     next_zeros(order_.k_of(1));
@@ -151,7 +151,8 @@ class MultistageLoop {
       if constexpr (kWidens) sum *= kOrderedNibbleDivisor<kMath>;
       if constexpr (!kScalesSums) sum = static_cast<float>(accumulators_[fm][fn][i]);
     });
-    sums_.store(shared_.terms, {}, work_, C::first_wave_column(), C::first_wave_token());
+    finish_tile<C, kStages * kSlotBytes>(sums_, shared_.terms, {}, work_, schedule,
+                                         dynamic_shared());
   }
 
  private:
