@@ -11,7 +11,7 @@
 namespace torch_ck::gpu::moe {
 
 // Of the 512 MB that a call may take. An allocator rounds up.
-inline constexpr int64_t kSortedScratchBytes = 500'000'000;
+inline constexpr int64_t kSortedScratchBytes = 508'000'000;
 
 // What the first product's epilogue stores. A kernel of its own does whatever is left.
 enum class Epilogue : uint8_t { kSums, kActivations, kNextInput };
