@@ -2,7 +2,7 @@
 //
 //   fit_tile_costs TARGET PROCESSORS < timings
 //
-// A line of timings is "M N K kernel split_k microseconds", with the kernel named as in explain().
+// A line of timings is "M N K kernel split_k microseconds", as `torch-ck tune` writes them.
 // The constants come out in the order of a row of kCosts, in tile/cost_model.cpp.
 #include <exception>
 #include <iostream>
@@ -51,7 +51,7 @@ TileKernel kernel_named(const std::string& name) {
 }
 
 std::vector<Sample<Model>> read_samples() {
-  std::map<std::tuple<int, int, int, Math, int>, std::vector<Timed>> rivals;
+  std::map<std::tuple<int, int, int, Math, int, int, int, bool>, std::vector<Timed>> rivals;
   Timed line;
   GemmProblem& problem = line.problem;
   for (std::string name; std::cin >> problem.m >> problem.n >> problem.k >> name >>
@@ -62,7 +62,9 @@ std::vector<Sample<Model>> read_samples() {
     const RecipeTraits traits = traits_of(line.kernel.recipe);
     problem.a.format = any_format_of(traits.activation_bits);
     problem.b.format = any_format_of(traits.weight_bits);
-    rivals[{problem.m, problem.n, problem.k, traits.math, traits.weight_bits}].push_back(line);
+    rivals[{problem.m, problem.n, problem.k, traits.math, traits.weight_bits,
+            traits.activation_bits, traits.group, traits.is_microscaled()}]
+        .push_back(line);
   }
   if (!std::cin.eof() || rivals.empty()) {
     throw std::runtime_error("expected lines of 'M N K kernel split_k microseconds'");

@@ -62,7 +62,8 @@ std::string describe_kernels() {
     for (const TileKernel kernel : compiled_kernels(architecture)) {
       const TileShape shape = shape_of(architecture, kernel);
       lines << kFamilies[family] << ' ' << name_of(kernel) << ' ' << shape.m << ' ' << shape.n()
-            << ' ' << shape.k() << ' ' << shape.resident << '\n';
+            << ' ' << shape.k() << ' ' << shape.resident << ' ' << shape.waves() << ' '
+            << shape.stages << '\n';
     }
   }
   return lines.str();

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import torch_ck
 from torch_ck._cli import main, tune
 from torch_ck._ops import tuning
 from torch_ck._ops.tuning import Winner
+from torch_ck._tune import search
 
 CARD = "gfx942/304"
 
@@ -98,6 +100,12 @@ def test_nothing_to_tune_is_an_error(options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_every_split_that_shortens_a_slice_is_tried():
+    assert search.splits(1, 4096, 7168) == [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 19, 28, 56]
+    assert search.splits(1024, 4096, 7168) == [1, 2, 3]
+    assert search.splits(1, 8, 100) == search.splits(8192, 8192, 7168) == [1]
+
+
 @pytest.mark.slow
 def test_a_models_shapes_come_from_its_configuration(tmp_path):
     config = {"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 1}
@@ -112,6 +120,15 @@ def test_tuning_on_a_gpu(cuda, tmp_path):
     done = python("-m", "torch_ck", "tune", path, *options, TORCH_CK_ENGINE="tile")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("best of") == 2
-    assert "failed" not in done.stdout
+    assert "bfloat16 failed" not in done.stdout
     card, _ = tuning.read(path)
+    assert "failed" not in done.stdout or card.startswith(("sm_80", "gfx90a", "gfx11"))  # no FP8
     assert card in done.stdout
+    assert done.stdout.count("_scaled_mm") == 2
+    lines = [line.split() for line in (tmp_path / "tuning.json.timings").read_text().splitlines()]
+    assert len(lines) == sum(map(int, re.findall(r"best of (\d+)", done.stdout)))
+    for m, n, k, kernel, split, microseconds in lines:
+        assert (m, n, k) in {("3", "512", "2048"), ("200", "512", "2048")}
+        assert kernel in tuning.kernels_of(card)
+        assert int(split) in search.splits(int(m), 512, 2048)
+        assert float(microseconds) > 0

@@ -52,14 +52,14 @@ def _time_peers(work: Workload) -> list[str]:
     cells = []
     for name, prepare in work.peers().items():
         try:
-            cells.append(f"{name} {search.microseconds(prepare(), work):.1f}")
+            cells.append(f"{name} {search.microseconds(*prepare()):.1f}")
         except Exception as error:  # peers raise all sorts, and one must not end the run
             cells.append(f"{name} failed: {' '.join(str(error).split())[:100]}")
     return cells
 
 
-def _tune(card: str, work: Workload, label: str) -> tuple[Winner | None, set[str]]:
-    """Prints one line. Returns what beats the planner, and the kernels that were in the running."""
+def _tune(card: str, work: Workload, label: str) -> tuple[Winner | None, dict[Winner, float]]:
+    """Prints one line. Returns what beats the planner, and the time of every candidate."""
     planned = work.ours(0, torch_ck.explain)
     before = search.microseconds(work.ours, work)
     times = {}
@@ -80,7 +80,14 @@ def _tune(card: str, work: Workload, label: str) -> tuple[Winner | None, set[str
     cells += _time_peers(work)
     show_progress("")
     print(" | ".join(cells), flush=True)
-    return best, {candidate.kernel for candidate in times}
+    return best, times
+
+
+def _timing_lines(times: dict[Winner, float]) -> str:
+    """As benchmarks/fit_tile_costs.cpp reads them."""
+    return "".join(
+        f"{w.m} {w.n} {w.k} {w.kernel} {w.split_k} {us:.2f}\n" for w, us in times.items()
+    )
 
 
 def _usable_card(index: int) -> str:
@@ -101,6 +108,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{path} is for a {its_card}, and GPU {index} is a {card}")
     shapes = arguments.shapes + (_model_shapes(arguments.model) if arguments.model else [])
     shapes = list(dict.fromkeys(shapes))
+    timings = path.with_name(f"{path.name}.timings")
+    if not path.exists():
+        timings.unlink(missing_ok=True)  # they may be another card's or build's
     tuning.write(path, card, winners)  # a bad path fails now, not after the measurements
 
     info.run(arguments)
@@ -113,8 +123,12 @@ def run(arguments: argparse.Namespace) -> None:
             work = Workload(arguments.scheme, n, k, device, rotated_bytes)
             for m in dict.fromkeys(arguments.m):
                 work.draw_input(m)
-                best, rivals = _tune(card, work, f"{number}/{len(shapes)} M={m} N={n} K={k}")
+                best, times = _tune(card, work, f"{number}/{len(shapes)} M={m} N={n} K={k}")
+                with timings.open("a") as lines:
+                    lines.write(_timing_lines(times))
+                rivals = {candidate.kernel for candidate in times}
                 winners = [w for w in winners if w[:3] != (m, n, k) or w.kernel not in rivals]
                 winners += [best] if best else []
                 tuning.write(path, card, winners)  # so that an interruption loses nothing
     print(f"Winners in {path}: {len(winners)}. To use them, name that file in {tuning.VARIABLE}.")
+    print(f"Please send us this report and {timings}, which has every candidate's time.")

@@ -12,9 +12,10 @@ from torch_ck._ops import tuning
 from torch_ck._ops.tuning import Winner
 from torch_ck._tune.workload import Workload
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_K_BLOCK = 128  # slices are whole numbers of these
 _LARGEST_PARTIAL_SUMS = 64 * 10**6  # bytes; beyond it the engine works in panels
 _PRODUCTS_IN_A_GRAPH = 5 * 10**11
+_MOST_CALLS = 200  # enough to hide the launch of the graph
 _ROUNDS = 3
 
 
@@ -27,12 +28,12 @@ def microseconds(call: Callable[[int], Tensor], work: Workload) -> float:
     if not work.is_right(call(0)):
         raise WrongResultError("its result is wrong")
     products = len(work.x) * work.values.numel()
-    calls = min(work.copies, _PRODUCTS_IN_A_GRAPH // products + 2)
+    calls = min(_MOST_CALLS, _PRODUCTS_IN_A_GRAPH // products + 2)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
-        for copy in range(calls):
-            call(copy)
+        for number in range(calls):
+            call(number % work.copies)
     finally:
         graph.capture_end()
     times = []
@@ -47,15 +48,19 @@ def microseconds(call: Callable[[int], Tensor], work: Workload) -> float:
     return statistics.median(times) / calls * 1e6
 
 
+def splits(m: int, n: int, k: int) -> list[int]:
+    """Those that shorten the longest slice. The others only add partial sums."""
+    blocks = -(-k // _K_BLOCK)
+    shortening = {-(-blocks // length) for length in range(1, blocks + 1)}
+    return sorted(s for s in shortening if s == 1 or 4 * s * m * n <= _LARGEST_PARTIAL_SUMS)
+
+
 def candidates(card: str, work: Workload) -> Iterator[Winner]:
     """While one is yielded, the planner follows it, just as it would from a file."""
     m, (n, k) = len(work.x), work.weight.shape
-    splits = [
-        split for split in _SPLITS if split == 1 or 4 * split * m * n <= _LARGEST_PARTIAL_SUMS
-    ]
     try:
         for kernel in tuning.kernels_of(card):
-            for split in splits:
+            for split in splits(m, n, k):
                 candidate = Winner(m, n, k, split, kernel)
                 tuning.use(card, [candidate])
                 if work.ours(0, torch_ck.explain) == ("tile", kernel, split):

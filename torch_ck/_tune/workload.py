@@ -1,6 +1,7 @@
 """A layer's product on random data, and the other libraries' calls for it."""
 
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -17,6 +18,9 @@ from torch_ck._nn.weight import dequantized
 
 _MOST_COPIES = 128
 
+# A call for each copy of the weight, and the workload whose result it must give.
+Peer = tuple[Callable[[int], Tensor], "Workload"]
+
 
 class Workload:
     """One weight in several copies, so that each call finds its own in memory, not in a cache."""
@@ -29,6 +33,7 @@ class Workload:
         self.values = dequantized(self.weight, torch.float32)
         self.copies = min(rotated_bytes // self.weight.elements.nbytes + 1, _MOST_COPIES)
         self._shuffled = self._copied(torch_ck.preshuffle(self.weight.elements, pad=True))
+        self._rotated_bytes = rotated_bytes
 
     def _copied(self, tensor: Tensor) -> list[Tensor]:
         return [tensor.clone() for _ in range(self.copies)]
@@ -61,26 +66,36 @@ class Workload:
         b, b_scale = self._shuffled[copy], self.weight.scale
         return function(self.a, b, self.a_scale, b_scale, **self._keywords)
 
-    def peers(self) -> dict[str, Callable[[], Callable[[int], Tensor]]]:
+    def peers(self) -> dict[str, Callable[[], Peer]]:
         """Each prepares its own copies of the weight when called, and may raise."""
         found = {"bfloat16": self._bfloat16}
         if self.name in ("fp8-row", "fp8-tensor"):
             found["_scaled_mm"] = self._scaled_mm
+        else:
+            found["_scaled_mm as fp8-row"] = self._scaled_mm_by_rows
         if self.name in ("fp8-block", "fp8-row", "int8-row") and find_spec("aiter"):
             found["aiter"] = self._aiter
         return found
 
-    def _bfloat16(self) -> Callable[[int], Tensor]:
+    def _bfloat16(self) -> Peer:
         b = self._copied(self.values.bfloat16())
-        return lambda copy: F.linear(self.x, b[copy])
+        return lambda copy: F.linear(self.x, b[copy]), self
 
-    def _scaled_mm(self) -> Callable[[int], Tensor]:
+    def _scaled_mm(self) -> Peer:
         b = [plain.T for plain in self._copied(self.weight.elements)]
         a_scale, b_scale = self.a_scale, self.weight.scale.view(1, -1)
         assert a_scale is not None
-        return lambda i: torch._scaled_mm(self.a, b[i], a_scale, b_scale, out_dtype=torch.bfloat16)
+        product = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+        return lambda copy: product(self.a, b[copy], a_scale, b_scale), self
 
-    def _aiter(self) -> Callable[[int], Tensor]:
+    def _scaled_mm_by_rows(self) -> Peer:
+        """It takes few of the schemes, and under ROCm no blocks."""
+        n, k = self.weight.shape
+        rows = Workload("fp8-row", n, k, self.values.device, self._rotated_bytes)
+        rows.draw_input(len(self.x))
+        return rows._scaled_mm()
+
+    def _aiter(self) -> Peer:
         # Its preshuffled kernels are for FP8, and read group scales in column-major order.
         aiter, plain, a_scale = importlib.import_module("aiter"), self.weight.elements, self.a_scale
         assert a_scale is not None
@@ -91,4 +106,5 @@ class Workload:
             gemm = getattr(aiter, f"gemm_a8w8_{kind}bpreshuffle")
             b = [shuffled.view(plain.shape) for shuffled in self._shuffled]
             a_scale = a_scale.T.contiguous().view(a_scale.shape)
-        return lambda copy: gemm(self.a, b[copy], a_scale, self.weight.scale, dtype=torch.bfloat16)
+        product = functools.partial(gemm, dtype=torch.bfloat16)
+        return lambda copy: product(self.a, b[copy], a_scale, self.weight.scale), self
