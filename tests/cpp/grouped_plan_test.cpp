@@ -69,6 +69,15 @@ TEST(GroupedPlan, EverySizeCanBeLaunched) {
   }
 }
 
+TEST(GroupedPlan, ExpertsAndListsGetThePipelinedLoop) {
+  const GemmProblem problem = block_scaled(8192, 4096, 7168);
+  const GemmProblem list[] = {problem, block_scaled(300, 512, 2048)};
+  for (const TilePlan& plan :
+       {plan_groups(experts(32, problem), kMi355).tiles, plans_of(plan_list(list, kMi355)).at(1)}) {
+    EXPECT_TRUE(shape_of(kMi355.architecture, plan.kernel).is_pipelined());
+  }
+}
+
 TEST(GroupedPlan, TheTileFollowsTheTokensOfOneExpert) {
   const GemmProblem first = block_scaled(8192, 4096, 7168);
   EXPECT_EQ(tile_tokens(plan_groups(experts(2048, first), kMi355).tiles.kernel), 16);

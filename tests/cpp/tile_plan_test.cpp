@@ -5,6 +5,7 @@
 #include <array>
 #include <limits>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "core/split_k.h"
@@ -140,6 +141,18 @@ TEST(TilePlan, DecodeAddsUpItsSlicesInOneLaunch) {
   EXPECT_EQ(plan_tiles(problem, kMi300).flags, 0);
 }
 
+// Else what an interrupted launch has left, or any fixed content of memory, could pass for a flag.
+TEST(TilePlan, NoTwoLaunchesOrThreadsShareAFlag) {
+  std::set<uint64_t> values;
+  for (int thread = 0; thread < 4; ++thread) {
+    std::thread([&] {
+      for (int launch = 0; launch < 1000; ++launch) values.insert(draw_done_flag());
+    }).join();
+  }
+  EXPECT_EQ(values.size(), 4000U);
+  EXPECT_FALSE(values.contains(0));
+}
+
 TEST(TilePlan, Mxfp8AndMxfp4UseTheHardwaresScales) {
   for (const auto& [format, recipe] :
        {std::pair{Format::kE4M3, Recipe::kMxFp8}, std::pair{Format::kFp4, Recipe::kMxFp4}}) {
@@ -216,6 +229,20 @@ TEST(TilePlan, PrefillIsPipelinedOnEveryGpu) {
       fp8.a_scale = scale(0, 7);
       fp8.b_scale = scale(7, 7);
       EXPECT_TRUE(is_pipelined(fp8, device));
+    }
+  }
+}
+
+TEST(TilePlan, Nvfp4PrefillIsPipelinedOnAmd) {
+  for (const DeviceInfo& device : kDevices) {
+    if (is_nvidia(device.architecture)) continue;
+    for (const int m : {64, 512, 4096}) {
+      GemmProblem problem = gemm(m, 4096, 7168, Format::kBFloat16, Format::kFp4);
+      problem.b_scale = scale(0, 4, Format::kE4M3);
+      problem.b_scale.k_stride = 1;
+      EXPECT_TRUE(is_pipelined(problem, device));
+      problem.b_scale.k_stride = 4096;  // that loop loads four codes at a time
+      EXPECT_FALSE(is_pipelined(problem, device));
     }
   }
 }

@@ -17,15 +17,17 @@ VECTOR_OR_MEMORY = ("v_", "ds_", "global_", "buffer_", "flat_", "scratch_")
 LOAD = "global_load"
 # Vector, LDS and memory instructions for each matrix instruction, a little above today's counts.
 MOST_OTHERS = {
-    ("gfx942", "fp8/128x256"): 2.3,
-    ("gfx942", "fp8/192x256"): 2.1,
+    ("gfx942", "fp8/128x256"): 2.0,
+    ("gfx942", "fp8/192x256"): 1.9,
     ("gfx942", "int8-rows/192x256"): 0.45,
-    ("gfx942", "w4-bf16/96x256"): 3.0,
-    ("gfx950", "fp8/256x256"): 7.8,
-    ("gfx950", "int8-rows/256x256"): 0.8,
-    ("gfx950", "mxfp8/192x256"): 2.5,
-    ("gfx950", "mxfp4/256x256"): 1.7,
-    ("gfx950", "w4-bf16/128x256"): 4.8,
+    ("gfx942", "nvfp4-bf16/96x256"): 2.1,
+    ("gfx942", "w4-bf16/96x256"): 2.85,
+    ("gfx950", "fp8/256x256"): 7.2,
+    ("gfx950", "int8-rows/256x256"): 0.75,
+    ("gfx950", "mxfp8/256x256"): 2.2,
+    ("gfx950", "mxfp4/256x256"): 1.4,
+    ("gfx950", "nvfp4-bf16/128x256"): 3.1,
+    ("gfx950", "w4-bf16/128x256"): 4.5,
 }
 OTHER_KERNELS = (
     "reduce_kernel",

@@ -152,7 +152,7 @@ class CaseList {
       for (const Format format : {kE4M3, kE4M3Fnuz}) {
         add_case("gemm", GemmSpec{.m = 16,
                                   .n = 256,
-                                  .k = 32,
+                                  .k = 128,
                                   .a = {.format = a_formats_.front()},
                                   .b = {.format = kFp4},
                                   .b_scale = ValuesSpec{format, 0, 4},

@@ -1,9 +1,8 @@
 #include "selftest/gemm_check.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <cmath>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
@@ -44,6 +43,21 @@ std::string compare_element(const GemmSpec& spec, bool exact_sums, double got, c
   return text(got, ", expected ", expected, bound > 0 ? text(" within ", bound) : "");
 }
 
+// Leaves the workspace as an earlier call would: with sums that are wrong but look right, as every
+// token is the first. A graph replays with the same flags, so none may stay set.
+void leave_other_sums(const TilePlan& plan, GemmProblem problem, const DeviceInfo& device,
+                      const Buffer& workspace) {
+  problem.a.row_stride = problem.a.tile_stride = 0;
+  const Buffer out(Bytes(sizeof(float) * problem.m * problem.n));
+  problem.out = {out.data(), problem.n, problem.out.format};
+  tile::run_plan(plan, problem, device, workspace.data(), nullptr);
+  const Bytes left = workspace.download();
+  const auto flags = std::span(left).subspan(plan.partial_bytes(), plan.flags * sizeof(uint64_t));
+  if (std::ranges::count(flags, 0) != std::ssize(flags)) {
+    throw std::logic_error(name_of(plan.kernel) + " left the flag of a slice set");
+  }
+}
+
 void run(const GemmSpec& spec, const GemmProblem& problem, const DeviceInfo& device) {
   if (!spec.kernel) {
     const Buffer workspace(Bytes(tile::workspace_bytes(problem, device), kJunk));
@@ -52,12 +66,8 @@ void run(const GemmSpec& spec, const GemmProblem& problem, const DeviceInfo& dev
   }
   const TilePlan plan = with_panels_of(spec, plan_tiles(problem, device, *spec.kernel));
   const Buffer workspace(Bytes(plan.workspace_bytes(), kJunk));
+  if (plan.flags != 0 && !spec.small_panels) leave_other_sums(plan, problem, device, workspace);
   tile::run_plan(plan, problem, device, workspace.data(), nullptr);
-  // A flag that stayed set would spoil the next call with this workspace.
-  const Bytes left = workspace.download();
-  if (std::ranges::search(left, std::bit_cast<std::array<uint8_t, 8>>(kSliceIsDone))) {
-    throw std::logic_error("a slice's flag was left set: " + name_of(spec));
-  }
 }
 
 // Runs some rows of the batch again without the others, which moves them within their tiles.

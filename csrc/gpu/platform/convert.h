@@ -22,6 +22,13 @@
 #include "gpu/platform/amd/convert.h"
 #else
 #include "gpu/platform/nvidia/convert.h"
+
+namespace torch_ck::gpu {  // AMD's alone
+template <Math kMath>
+Words<2> begin_int4_pair(uint32_t codes, int index, uint32_t zero);
+template <Math kMath>
+uint32_t finish_int4_pair(const Words<2>& begun);
+}  // namespace torch_ck::gpu
 #endif
 
 namespace torch_ck::gpu {
@@ -82,11 +89,11 @@ template <Math kMath>
 struct Nvfp4Table {
   Nvfp4Factor factors[256];
 
-  // A barrier must follow.
-  CK_DEVICE void fill(Format format, int threads) {
+  // A barrier must follow. On AMD it also takes E8M0 for bfloat16, over kMxfp4Divisor.
+  CK_DEVICE void fill(Format format, int threads, float divisor = 1) {
 #pragma unroll 1
     for (int code = thread_id(); code < 256; code += threads) {
-      factors[code] = nvfp4_factor<kMath>(decode(format, code));
+      factors[code] = nvfp4_factor<kMath>(decode(format, code) / divisor);
     }
   }
 };

@@ -22,8 +22,11 @@ struct Config {
       kScaling != Scaling::kNone && kScaling != Scaling::kColumn && kScaling != Scaling::kFolded;
   static constexpr bool kHasZeros = kWidensNibbles && kScaling != Scaling::kFolded;
   static constexpr bool kIsNvfp4 = traits_of(kRecipe).is_nvfp4();
+  // Whether FP4 and its scale widen through an Nvfp4Table. The interleaved loop has no other way.
+  static constexpr bool kLooksUpFp4 =
+      kIsNvfp4 || (kScaling == Scaling::kFolded && kShape.is_pipelined());
   static constexpr bool kShufflesNibbles =
-      kWidensNibbles && (kIsNvfp4 || !kNibblesComeInOrder<kMath>);
+      kWidensNibbles && (kLooksUpFp4 || !kNibblesComeInOrder<kMath>);
   static constexpr bool kTakesFp8Scales =
       traits_of(kRecipe).takes_fp8_scales() && has_fp8(kArchitecture);
   static constexpr int kColumnsPerScale = kScaling == Scaling::kTokenAndBlock ? kTileRows : 1;

@@ -57,7 +57,8 @@ double cycles_of(const Load& load, const Costs::Pipelined& costs, const TileShap
                  Scaling scaling) {
   const double together = load.blocks / load.rounds;
   const double outputs = shape.m * shape.n();
-  const bool scales_sums = scaling != Scaling::kNone && scaling != Scaling::kHardware;
+  const bool scales_sums =
+      scaling != Scaling::kNone && scaling != Scaling::kHardware && scaling != Scaling::kFolded;
   const double arithmetic =
       (load.stage_products / costs.products + load.stage_widened / costs.widened_weights +
        (scales_sums ? outputs / costs.scaled_sums : 0)) *

@@ -81,6 +81,7 @@ void run_plan(const TilePlan& plan, const GemmProblem& problem, const DeviceInfo
     if (plan.flags != 0) {
       panel.flags =
           reinterpret_cast<uint64_t*>(static_cast<uint8_t*>(workspace) + plan.partial_bytes());
+      panel.done = draw_done_flag();
     }
     for (; panel.first_slice < panel.slices; panel.first_slice += kLongestGridY) {
       const Grid grid{.x = static_cast<int>(panel.tiles_m * panel.tiles_n),

@@ -219,6 +219,7 @@ inline constexpr auto kTiles = [] {
   constexpr Set kWidened = ~kNative & ~set_of(kInt8Rows, kGeneral);
   constexpr Set kW4A16 = set_of(kW4Bf16, kW4F16);
   constexpr Set kFp4A16 = set_of(kMxFp4Bf16, kNvFp4Bf16, kNvFp4F16);
+  constexpr Set k4BitA16 = kW4A16 | kFp4A16;
   constexpr Set kW8A16 = set_of(kW8Bf16, kW8F16);
   constexpr Set kW4 = kW4A16 | set_of(kW4A8);
   constexpr Set kW8 = kW8A16 | set_of(kW8A8);
@@ -260,14 +261,14 @@ inline constexpr auto kTiles = [] {
 
       {kPrefill, kW8 | set_of(kW4A8),            kGfx950,  {128, 2,    8, 1, 128,   1}},
       {kPrefill, kW8 | set_of(kW4A8),            kCdna,    {128, 2,    8, 1,  64,   1}},
-      {kPrefill, kFp4A16 | set_of(kW4Bf16Fine),  kCdna,    {128, 2,    8, 1,  64,   1}},
+      {kPrefill, set_of(kW4Bf16Fine),            kCdna,    {128, 2,    8, 1,  64,   1}},
       {kPrefill, set_of(kW4A8),                  kRdna,    {128, 1,   16, 1,  64,   1}},
       {kPrefill, kW8,                   kGfx12 | kGfx1250, {128, 1,   16, 1,  64,   1}},
 
       // The pipelined loops.                                               stages, waves M
       {k16x64,   set_of(kMxFp4),                 kGfx950,  { 16, 2,    2, 1, 256,   4,  4}},
       {k16x64,   kPipelined8 | kMx,              kCdna,    { 16, 2,    2, 1, 128,   4,  4}},
-      {k16x128,  kW4A16,                         kCdna,    { 16, 2,    4, 1, 128,   2,  4}},
+      {k16x128,  k4BitA16,                       kCdna,    { 16, 2,    4, 1, 128,   3,  4}},
       {k32x128,  set_of(kMxFp4),                 kGfx950,  { 32, 2,    4, 1, 256,   2,  4}},
       {k64x128,  set_of(kMxFp4),                 kGfx950,  { 64, 2,    4, 1, 256,   2,  4}},
       {k128x128, set_of(kMxFp4),                 kGfx950,  {128, 2,    4, 1, 256,   2,  2}},
@@ -277,22 +278,23 @@ inline constexpr auto kTiles = [] {
       {k64x128,  kPipelined8 | kMx,              kCdna,    { 64, 2,    4, 1, 128,   2,  4}},
       {k96x128,  kFp8Blocks,                     kCdna,    { 96, 2,    4, 1, 128,   2,  4}},
       {k128x128, kPipelined8 | kMx,              kGfx950,  {128, 2,    4, 1, 128,   2,  2}},
-      {k128x128, kPipelined8,                    kCdna,    {128, 2,    4, 1, 128,   1,  2}},
+      {k128x128, kPipelined8,                    kGfx942,  {128, 2,    4, 1, 128,   1,  4}},
+      {k128x128, kPipelined8,                    kGfx90a,  {128, 2,    4, 1, 128,   1,  2}},
       {k128x256, kPipelined8 | kMx | kInt8Blocks, kCdna,   {128, 2,    8, 1, 128,   1,  2}},
-      // At 256 tokens, MXFP8 would spill.
-      {k192x256, set_of(kFp8, kMxFp8),           kCdna,    {192, 2,    8, 1, 128,   1,  2}},
+      {k192x256, kFp8Blocks,                     kGfx950,  {192, 2,    8, 1, 128,   1,  2}},
       {k192x256, kPipelined8,         kGfx90a | kGfx942,   {192, 2,    8, 1, 128,   1,  2}},
-      {k256x256, kPipelined8,                    kGfx950,  {256, 2,    8, 1, 128,   1,  2}},
-      {k32x128,  kW4A16,                         kCdna,    { 32, 2,    4, 1, 128,   2,  4}},
-      {k64x256,  kW4A16,                         kCdna,    { 64, 2,    8, 1, 128,   1,  2}},
+      {k256x256, kPipelined8 | kMx,              kGfx950,  {256, 2,    8, 1, 128,   1,  2}},
+      {k32x128,  k4BitA16,                       kCdna,    { 32, 2,    4, 1, 128,   2,  4}},
+      {k64x256,  k4BitA16,                       kCdna,    { 64, 2,    8, 1, 128,   1,  2}},
       // Two buffers of 128 tokens would take all of 64 KB.
-      {k96x256,  kW4A16,              kGfx90a | kGfx942,   { 96, 2,    8, 1, 128,   1,  2}},
-      {k128x256, kW4A16,                         kGfx950,  {128, 2,    8, 1, 128,   1,  2}},
+      {k96x256,  k4BitA16,            kGfx90a | kGfx942,   { 96, 2,    8, 1, 128,   1,  2}},
+      {k128x128, kW4A16,                         kGfx950,  {128, 1,    8, 1, 128,   1,  2}},
+      {k128x256, k4BitA16,                       kGfx950,  {128, 2,    8, 1, 128,   1,  2}},
 
       {k64x128,  set_of(kMxFp4),                 kGfx1250, { 64, 1,    8, 1, 256,   2,  2}},
       {k128x256, set_of(kMxFp4),                 kGfx1250, {128, 1,   16, 1, 256,   1,  2}},
-      {k64x128,  kPipelined8 | kMx | kW4A16,     kRdna,    { 64, 1,    8, 1, 128,   2,  2}},
-      {k96x256,  kW4A16,                         kRdna,    { 96, 1,   16, 1, 128,   1,  2}},
+      {k64x128,  kPipelined8 | kMx | k4BitA16,   kRdna,    { 64, 1,    8, 1, 128,   2,  2}},
+      {k96x256,  k4BitA16,                       kRdna,    { 96, 1,   16, 1, 128,   1,  2}},
       {k128x256, set_of(kInt8Rows),      kGfx11 | kGfx12,  {128, 2,    8, 1,  64,   1,  2}},
       {k128x256, kPipelined8 | kMx | kInt8Blocks, kRdna,   {128, 1,   16, 1, 128,   1,  2}},
 

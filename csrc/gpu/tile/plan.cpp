@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <random>
 
 #include "core/split_k.h"
 #include "gpu/tile/cost_model.h"
@@ -105,14 +106,15 @@ bool fits_pipelined_loop(const GemmProblem& problem, const RecipeTraits& traits,
                          const TileShape& shape, Architecture architecture) {
   if (problem.k < shape.k() || !has_short_offsets(problem)) return false;
   if (is_nvidia(architecture) && !problem.a.chunks_are_aligned()) return false;
-  const auto comes_in_words = [](const BlockValues& codes) {
-    return codes.k_shift == 5 && codes.k_stride == 1;
+  const auto comes_in_words = [&](const BlockValues& codes) {
+    return int64_t{1} << codes.k_shift == traits.group && codes.k_stride == 1;
   };
   switch (traits.scaling) {
     case Scaling::kTokenAndBlock:
       return !problem.b_scale.varies_along_k() ||
              int64_t{1} << problem.b_scale.row_shift >= kLeastScaleBlock;
     case Scaling::kColumn: return problem.b.format == Format::kInt4;
+    case Scaling::kFolded: return comes_in_words(problem.b_scale);
     case Scaling::kHardware:
       return comes_in_words(problem.a_scale) && comes_in_words(problem.b_scale);
     default: return true;
@@ -180,6 +182,15 @@ TilePlan with_panels(const GemmProblem& problem, Architecture architecture,
 }
 
 }  // namespace
+
+uint64_t draw_done_flag() {
+  thread_local std::mt19937_64 generator = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  return generator() | 1;
+}
 
 std::vector<TileKernel> compiled_kernels(Architecture architecture) {
   std::vector<TileKernel> kernels;

@@ -1,4 +1,4 @@
-// Chooses the tile engine's kernel and split for a problem. Pure functions, so no GPU is needed.
+// Chooses the tile engine's kernel and split for a problem. No GPU is needed.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,6 @@ namespace torch_ck::gpu::tile {
 
 inline constexpr size_t kWorkspaceLimit = 64'000'000;
 
-// A slice sets its flag to this when it has stored its sums. The workspace is not cleared first, so
-// it is a pattern that no tensor holds: 64 arbitrary bits, which are NaN in float32 and float64.
-inline constexpr uint64_t kSliceIsDone = 0x7FF69E37'FF9B79B9U;
 // A wave reads a tile's flags at once.
 inline constexpr int kMostSlicesInLaunch = 32;
 
@@ -45,6 +42,11 @@ struct TilePlan {
     return partial_bytes() + sizeof(uint64_t) * round_up(flags, 4);
   }
 };
+
+// What a slice sets its flag to when it has stored its sums. The workspace is not cleared, so each
+// launch draws a value of its own: whatever a flag held, that is taken for it once in 2^63 times. A
+// graph replays with the same value, which is safe because a launch leaves all of its flags zero.
+uint64_t draw_done_flag();
 
 std::vector<TileKernel> compiled_kernels(Architecture architecture);
 

@@ -92,7 +92,7 @@ CK_DEVICE void reduce(const Panel& panel, const BlockValues& bias, const Output&
 }
 
 // Whether this block is the one to add up a tile's slices. If so, it leaves their flags clear.
-CK_DEVICE bool is_last_slice(uint64_t* flags, int slices, int slice) {
+CK_DEVICE bool is_last_slice(uint64_t* flags, uint64_t done, int slices, int slice) {
   struct Verdict {
     bool is_last;
   };
@@ -100,13 +100,12 @@ CK_DEVICE bool is_last_slice(uint64_t* flags, int slices, int slice) {
   device_fence();
   block_barrier();
   if (wave_id() == 0) {
-    if (lane_id() == 0) device_exchange(flags + slice, kSliceIsDone);
+    if (lane_id() == 0) device_exchange(flags + slice, done);
     // Of two blocks that finish together, at least one now sees the other's flag.
     device_fence();
-    const bool all_done =
-        all_lanes(device_load(flags + lesser(lane_id(), slices - 1)) == kSliceIsDone);
+    const bool all_done = all_lanes(device_load(flags + lesser(lane_id(), slices - 1)) == done);
     // If both do, the first to clear this flag wins.
-    if (lane_id() == 0) is_last = all_done && device_exchange(flags, 0) == kSliceIsDone;
+    if (lane_id() == 0) is_last = all_done && device_exchange(flags, 0) == done;
   }
   block_barrier();
   if (!is_last) return false;
@@ -119,7 +118,7 @@ template <TileShape kShape>
 CK_DEVICE void reduce_if_last(const GemmProblem& problem, const Panel& panel, uint32_t tile,
                               int slice) {
   constexpr int kTokenThreads = kShape.n() / kReduceColumns;
-  if (!is_last_slice(panel.flags + tile * panel.slices, panel.slices, slice)) return;
+  if (!is_last_slice(panel.flags + tile * panel.slices, panel.done, panel.slices, slice)) return;
   const Work work = work_of(problem, panel, tile, slice, kShape.m, kShape.n());
 #pragma unroll 1
   for (int i = thread_id(); i < kShape.m * kTokenThreads; i += kShape.waves() * kWaveSize) {

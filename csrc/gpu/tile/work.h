@@ -24,6 +24,7 @@ struct Panel {
   int64_t partial_token_stride;
   int64_t partial_slice_stride;
   uint64_t* flags;         // null unless this launch adds up its slices
+  uint64_t done;           // see draw_done_flag()
   int64_t partial_origin;  // the index in `partials` that token 0, column 0 would have
 };
 

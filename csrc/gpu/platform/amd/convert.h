@@ -2,6 +2,7 @@
 // See convert.h.
 #pragma once
 
+#include "gpu/platform/amd/memory.h"
 #include "gpu/platform/atom.h"
 
 namespace torch_ck::gpu {
@@ -45,58 +46,49 @@ template <Math kMath>
 inline constexpr bool kNibblesComeInOrder =
     kArchitecture == Architecture::kGfx950 && kMath == Math::kBFloat16;
 
-// The four nibbles in the low halves of `bytes`, less `zero`.
-CK_DEVICE Vector<float, 4> int4_values(uint32_t bytes, uint32_t zero) {
-  const uint32_t nibbles = bytes & 0x0F0F0F0FU;
-  Vector<float, 4> values;
-#if defined(__gfx942__) || defined(__gfx950__)
-  // Up to 15, an e4m3 code counts its format's smallest steps.
-  constexpr float kSteps = kArchitecture == Architecture::kGfx942 ? 1024 : 512;
-  // One value at a time, as packed fp32 arithmetic cannot run beside an MFMA.
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto steps = half == 0 ? __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), false)
-                                 : __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(nibbles), true);
-    values[2 * half] = __builtin_fmaf(steps[0], kSteps, -static_cast<float>(zero));
-    values[2 * half + 1] = __builtin_fmaf(steps[1], kSteps, -static_cast<float>(zero));
+// Nibble `index` less `zero`, in fp32. Nibbles drop into the mantissa of a float16 2048, in steps
+// of 2 or 32. v_fma_mix_f32 reads either half of a word, and can run beside an MFMA.
+CK_DEVICE uint32_t int4_value(uint32_t codes, int index, uint32_t zero) {
+  // Clang would apply a known mask to each half apart.
+  const uint32_t mask = in_scalar_register(index % 2 == 0 ? 0x000F000FU : 0x00F000F0U);
+  const float step = index % 2 == 0 ? 2 : 32;
+  const uint32_t anchored = (codes >> index / 2 % 2 * 8 & mask) | in_vector_register(0x68006800U);
+  const float value = bit_cast<Vector<_Float16, 2>>(anchored)[index / 4];
+  return bit_cast<uint32_t>(
+      __builtin_fmaf(value, 1 / step, -(static_cast<float>(zero) + 2048 / step)));
+}
+
+// Pair `index` of widen_int4() in two halves of work, which the interleaved loop sets apart.
+template <Math kMath>
+CK_DEVICE Words<2> begin_int4_pair(uint32_t codes, int index, uint32_t zero) {
+  if constexpr (kMath == Math::kFloat16) {
+    // Nibbles drop into the mantissa of 1024. A byte's upper one stays put, and counts 16-fold.
+    using Pair = Vector<_Float16, 2>;
+    constexpr uint32_t kAnchor = 0x64006400U;
+    const uint32_t mask = index % 2 == 0 ? 0x000F000FU : 0x00F000F0U;
+    const auto nibbles =
+        bit_cast<Pair>((codes >> index / 2 * 8 & mask) | in_vector_register(kAnchor));
+    const auto offset = bit_cast<Pair>(zero << 16 | zero | kAnchor);
+    return {bit_cast<uint32_t>(
+        index % 2 == 0 ? nibbles - offset : nibbles * _Float16{0.0625} + (_Float16{960} - offset))};
+  } else if constexpr (kNibblesComeInOrder<kMath>) {
+    return {int4_value(codes, 2 * index, zero), int4_value(codes, 2 * index + 1, zero)};
+  } else {
+    return {int4_value(codes, index, zero), int4_value(codes, index + 4, zero)};
   }
-#else
-  // A small integer dropped into the mantissa of 2^23 is added to it.
-  constexpr uint32_t kAnchor = 0x4B000000U;
-  const Words<4> anchored = {
-      pick_bytes<0x7650>(nibbles, kAnchor), pick_bytes<0x7651>(nibbles, kAnchor),
-      pick_bytes<0x7652>(nibbles, kAnchor), pick_bytes<0x7653>(nibbles, kAnchor)};
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    values[i] = bit_cast<float>(anchored[i]) - bit_cast<float>(zero | kAnchor);
-#endif
-  return values;
+}
+
+template <Math kMath>
+CK_DEVICE uint32_t finish_int4_pair(const Words<2>& begun) {
+  return kMath == Math::kFloat16 ? begun[0] : pick_bytes<0x7632>(begun[0], begun[1]);
 }
 
 template <Math kMath>
 CK_DEVICE Words<4> widen_int4(uint32_t codes, uint32_t zero) {
   Words<4> pairs;
-  if constexpr (kMath == Math::kFloat16) {
-    // Nibbles drop into the mantissa of 1024. A byte's upper one stays put, and counts 16-fold.
-    using Pair = Vector<_Float16, 2>;
-    constexpr uint32_t kAnchor = 0x64006400U;
-    const uint32_t anchor = in_vector_register(kAnchor);
-    const auto offset = bit_cast<Pair>(zero << 16 | zero | kAnchor);
 #pragma unroll
-    for (int i = 0; i < 4; i += 2, codes >>= 8) {
-      const auto lower = bit_cast<Pair>((codes & 0x000F000FU) | anchor);
-      const auto upper = bit_cast<Pair>((codes & 0x00F000F0U) | anchor);
-      pairs[i] = bit_cast<uint32_t>(lower - offset);
-      pairs[i + 1] = bit_cast<uint32_t>(upper * _Float16{0.0625} + (_Float16{960} - offset));
-    }
-  } else {
-    const Vector<float, 4> values[2] = {int4_values(codes, zero), int4_values(codes >> 4, zero)};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pairs[i] = kNibblesComeInOrder<kMath>
-                     ? exact_pair<kMath>(values[0][i], values[1][i])
-                     : exact_pair<kMath>(values[i % 2][i / 2], values[i % 2][i / 2 + 2]);
-    }
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = finish_int4_pair<kMath>(begin_int4_pair<kMath>(codes, i, zero));
   }
   return pairs;
 }

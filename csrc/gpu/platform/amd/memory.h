@@ -56,6 +56,12 @@ CK_DEVICE void pin_sums(T (&sums)[kCount]) {
   __builtin_memcpy(sums, &vector, sizeof(sums));
 }
 
+// Hides from Clang what it knows of a value that is the same in all lanes.
+CK_DEVICE uint32_t in_scalar_register(uint32_t value) {
+  asm("" : "+s"(value));
+  return value;
+}
+
 // A load takes a scalar address and a lane's 32-bit offset, but Clang sees that only if the offset
 // is widened beside it, and not before the loop.
 CK_DEVICE const uint8_t* offset_from(const uint8_t* uniform, uint32_t& offset) {

@@ -22,7 +22,7 @@ class StageScales {
 
  public:
   static constexpr int kLoads =
-      C::kScaling == Scaling::kNone
+      C::kScaling == Scaling::kNone || C::kScaling == Scaling::kFolded
           ? 0
           : ceil_div(kFirstColumn + C::kTileN / kColumnsEach, C::kThreads);
   static_assert(kLoads == 0 || C::kTileK == (kAreCodes ? C::kSteps : 1) * kBlockK);
@@ -155,7 +155,8 @@ class ZeroPoints {
   }
 
   [[nodiscard]] CK_DEVICE LoadedElement load(int i, uint32_t k) const {
-    return load_element(data_, offsets_[i] + (k >> k_shift_) * k_stride_, 1);
+    uint32_t offset = offsets_[i] + (k >> k_shift_) * k_stride_;
+    return {*offset_from(data_, offset), 0};
   }
 
   [[nodiscard]] CK_DEVICE uint32_t value_of(LoadedElement loaded) const {

@@ -17,6 +17,8 @@ inline LoadedElement load_element(const uint8_t* uniform, uint32_t offset, int b
   return loaded;
 }
 
+inline uint32_t in_scalar_register(uint32_t constant) { return constant; }
+
 template <typename T>
 void pin_here(T& /*value*/) {}
 
