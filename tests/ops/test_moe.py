@@ -209,7 +209,7 @@ def test_many_experts_and_choices(device):
 
 
 def test_a_graph_replays_with_new_routing(cuda):
-    for name in (*MAIN, "int8-row"):
+    for name in (*MAIN, "int8-row", "w4a8"):
         for tokens in (2, 200):
             problem = MIXTURES[name].but(tokens=tokens).build(cuda)
             arguments = problem.arguments()

@@ -1,6 +1,7 @@
 // A mixture's kernels, on both of the paths that every GPU has.
 #include <cmath>
 #include <deque>
+#include <numeric>
 
 #include "gpu/moe/sorted.h"
 #include "gpu/tile/gemm.h"
@@ -25,16 +26,19 @@ struct MixtureSpec {
   Format x_format = kBFloat16;
   std::optional<InputFormat> input;
   Activation activation;
+  bool weights_on_input = false;
+  bool has_static_scales = false;  // one for each expert
   bool decodes = true;
   std::optional<TileKernel> kernel;  // of the first product, or the planner's choice
   int columns = 0;                   // of a run of the second, or the planner's choice
 
   [[nodiscard]] std::string name() const {
-    return text(
-        "moe ", decodes ? "decode " : "sorted ", tokens, "x", hidden, "x", channels, " ",
-        name_of(weights.format), weights.preshuffled ? " tiled " : " plain ",
-        block_name(scale.row_shift, scale.k_shift), " ", name_of(input ? input->format : x_format),
-        " activation=", static_cast<int>(activation.kind), kernel ? " " + name_of(*kernel) : "");
+    return text("moe ", decodes ? "decode " : "sorted ", tokens, "x", hidden, "x", channels, " ",
+                name_of(weights.format), weights.preshuffled ? " tiled " : " plain ",
+                block_name(scale.row_shift, scale.k_shift), " ",
+                name_of(input ? input->format : x_format),
+                " activation=", static_cast<int>(activation.kind),
+                kernel ? " " + name_of(*kernel) : "", has_static_scales ? " static" : "");
   }
 };
 
@@ -80,14 +84,19 @@ class Stack {
     product_.weights.first = describe(gemm, at);
     product_.weights.experts = spec.experts;
     product_.input = spec.input.value_or(InputFormat{.format = spec.x_format});
+    if (!spec.has_static_scales) return;
+    for (int expert = 0; expert < spec.experts; ++expert)
+      static_scales_.push_back(static_cast<float>(3 + expert) / 64);
+    product_.input.static_scales =
+        reinterpret_cast<const float*>(buffers_.emplace_back(bytes_of(static_scales_)).data());
+    product_.input.static_stride = 1;
   }
 
   [[nodiscard]] const MoeProduct& product() const { return product_; }
 
   // Adds each result's squared terms to `squares`.
-  Row multiply(int expert, const Row& values, Row& squares) const {
+  Row multiply(int expert, const Row& input, Row& squares) const {
     const GemmData& data = experts_[expert];
-    const Row input = as_input(values);
     Row sums(n_);
     squares.assign(n_, 0);
     for (int row = 0; row < n_; ++row) {
@@ -101,8 +110,7 @@ class Stack {
     return sums;
   }
 
- private:
-  [[nodiscard]] Row as_input(Row values) const {
+  [[nodiscard]] Row as_input(int expert, Row values) const {
     const InputFormat& input = product_.input;
     const auto rounded = [](Format format, double value) {
       return value_of(format, code_of(format, value));
@@ -113,20 +121,23 @@ class Stack {
       double largest = 0;
       for (int i = first; i < end; ++i) largest = std::max(largest, std::abs(values[i]));
       const bool scaled = spec_.input && largest > 0;
-      const double scale =
+      double scale =
           scaled ? rounded(input.scale_format, static_cast<float>(largest / limit_of(input.format)))
                  : 1;
+      if (spec_.has_static_scales) scale = static_scales_[expert];
       for (int i = first; i < end; ++i)
         values[i] = scale * rounded(input.format, static_cast<float>(values[i] / scale));
     }
     return values;
   }
 
+ private:
   const MixtureSpec& spec_;
   int n_;
   int k_;
   std::deque<GemmData> experts_;
   std::deque<Buffer> buffers_;
+  std::vector<float> static_scales_;
   MoeProduct product_;
 };
 
@@ -148,8 +159,45 @@ Row activate(const Activation& activation, const Row& sums, int channels) {
   return values;
 }
 
-// False if the decode kernel was asked for, and declines.
-bool run(const MixtureSpec& spec, const MoeProblem& problem, const DeviceInfo& device) {
+// What the second product got for each pair. `at` counts from the start of `scratch`.
+std::vector<Row> read_inner(const MoeProblem& problem, const moe::SortedBuffers& at,
+                            const Bytes& scratch) {
+  const auto code_at = [&](const void* start, Format format, int64_t index) {
+    return read_code(scratch, format,
+                     reinterpret_cast<intptr_t>(start) * 8 / bits_of(format) + index);
+  };
+  const InputFormat& input = problem.second.input;
+  const InputRows& rows = at.inner;
+  std::vector<Row> inner(problem.routing.pairs());
+  for (int pair = 0; pair < problem.routing.pairs(); ++pair) {
+    const int64_t row = static_cast<int>(code_at(at.sorted.row_of_pair, kFloat32, pair));
+    for (int i = 0; row >= 0 && i < problem.channels(); ++i) {
+      const int64_t element = row * rows.stride * 8 / bits_of(input.format) + i;
+      const int64_t group = row * rows.scale_row_stride + (i >> input.k_shift);
+      inner[pair].push_back(value_of(input.format, code_at(rows.data, input.format, element)));
+      if (!input.is_quantized()) continue;
+      inner[pair][i] *= value_of(rows.scale_format, code_at(rows.scales, rows.scale_format, group));
+    }
+  }
+  return inner;
+}
+
+// Whether each value is as near to the exact one as `rounded` is, give or take the first product's
+// error. Near a tie it may then have rounded either way.
+bool is_rounding_of(const Row& exact, const Row& rounded, const Row& found) {
+  const double squares = std::inner_product(exact.begin(), exact.end(), exact.begin(), 0.0);
+  const double typical = std::sqrt(squares / static_cast<double>(exact.size()));
+  for (size_t i = 0; i < exact.size(); ++i) {
+    const double error = (std::abs(exact[i]) + typical) / 256;
+    const bool is_near = std::abs(found[i] - exact[i]) <= std::abs(rounded[i] - exact[i]) + error;
+    if (!is_near) return false;
+  }
+  return true;
+}
+
+// False if the decode kernel was asked for, and declines. Only the sorted way fills `inner`.
+bool run(const MixtureSpec& spec, const MoeProblem& problem, const DeviceInfo& device,
+         std::vector<Row>& inner) {
   if (spec.decodes) {
     const auto plan = moe::plan_decode(problem, device);
     if (!plan) return false;
@@ -166,7 +214,8 @@ bool run(const MixtureSpec& spec, const MoeProblem& problem, const DeviceInfo& d
                   const Buffer partials(Bytes(groups.tiles.workspace_bytes(), kJunk));
                   tile::run_plan(groups, product, device, partials.data(), nullptr);
                 });
-  return !workspace.download().empty();
+  inner = read_inner(problem, moe::SortedBuffers(problem, plan), workspace.download());
+  return true;
 }
 
 std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
@@ -198,12 +247,14 @@ std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
                                        .choices = spec.choices,
                                        .experts = spec.experts,
                                        .ids = {id_buffer.data(), true},
-                                       .weights = weight_buffer.data()},
+                                       .weights = weight_buffer.data(),
+                                       .weights_on_input = spec.weights_on_input},
                            .first = first.product(),
                            .activation = spec.activation,
                            .second = second.product(),
                            .result = {out.data(), hidden, spec.x_format}};
-  if (!run(spec, problem, device)) return "the decode kernel declined it";
+  std::vector<Row> found_inner;
+  if (!run(spec, problem, device, found_inner)) return "the decode kernel declined it";
 
   const Bytes result = out.download();
   for (int token = 0; token < spec.tokens; ++token) {
@@ -215,19 +266,25 @@ std::string check(const MixtureSpec& spec, const DeviceInfo& device) {
     for (int pair = token * spec.choices; pair < (token + 1) * spec.choices; ++pair) {
       if (std::isnan(weights[pair])) continue;
       const auto expert = static_cast<int>(ids[pair]);
+      const double weight = spec.weights_on_input ? 1 : weights[pair];
+      Row weighted = input;
+      for (double& value : weighted)
+        value = static_cast<float>(value * (spec.weights_on_input ? weights[pair] : 1));
       Row squares;
-      const Row inner =
-          activate(spec.activation, first.multiply(expert, input, squares), spec.channels);
+      const Row sums = first.multiply(expert, first.as_input(expert, weighted), squares);
+      const Row exact = activate(spec.activation, sums, spec.channels);
+      const Row rounded = second.as_input(expert, exact);
+      const Row& inner = spec.decodes ? rounded : found_inner[pair];
+      if (!is_rounding_of(exact, rounded, inner))
+        return text("pair ", pair, " is activated wrongly");
       const Row outputs = second.multiply(expert, inner, squares);
       for (int i = 0; i < hidden; ++i) {
-        expected[i] += weights[pair] * outputs[i];
-        all_squares[i] += weights[pair] * weights[pair] * (squares[i] + outputs[i] * outputs[i]);
+        expected[i] += weight * outputs[i];
+        all_squares[i] += weight * weight * (squares[i] + outputs[i] * outputs[i]);
       }
     }
     for (int i = 0; i < hidden; ++i) {
-      // A quantized input that lies near a tie may round the other way.
-      const double bound =
-          std::abs(expected[i]) / 256 + std::sqrt(all_squares[i]) / (spec.input ? 16 : 64);
+      const double bound = std::abs(expected[i]) / 256 + std::sqrt(all_squares[i]) / 64;
       const double found =
           value_of(spec.x_format, read_code(result, spec.x_format, token * hidden + i));
       if (std::abs(found - expected[i]) <= bound) continue;
@@ -313,6 +370,11 @@ std::vector<Case> moe_cases(const DeviceInfo& device) {
       {.weights = {.format = kFp4},
        .scale = {kE8M0, 0, 5},
        .input = InputFormat{.format = fp8, .k_shift = 6}},
+      {.weights = {.format = fp8},
+       .scale = {.row_shift = 0},
+       .input = InputFormat{.format = fp8},
+       .weights_on_input = true,
+       .has_static_scales = true},
       // The input's groups are shorter than the weights'.
       {.weights = {.format = kInt4},
        .scale = {kBFloat16, 0, 5},
