@@ -7,6 +7,7 @@
 // 5. combine().
 #include "gpu/moe/sorted.h"
 
+#include "core/split_k.h"
 #include "gpu/moe/piece.h"
 #include "gpu/moe/sort.h"
 #include "gpu/platform/runtime.h"
@@ -33,6 +34,7 @@ struct RowsArguments {
 };
 
 // A lane's part in making a product's input. load(first, values) gives a piece of its row.
+// Zeros fill the last K block.
 template <typename Load>
 CK_DEVICE void store_row(const RowsArguments& arguments, uint32_t thread, bool present, int expert,
                          Load load) {
@@ -47,7 +49,7 @@ CK_DEVICE void store_row(const RowsArguments& arguments, uint32_t thread, bool p
     // Read anew, or AMD's compiler holds all that any format needs in scalar registers.
     const RowsArguments& anew = arguments_in_place(arguments);
     store_piece(values, anew.input, anew.rows, row, start + own, args.k,
-                present && start + own < args.k, expert, largest);
+                present && start + own < round_up(args.k, kBlockK), expert, largest);
   }
 }
 
@@ -114,24 +116,25 @@ void inner_kernel(RowsArguments arguments) {
 
 // Sets `row_lanes`, and returns the blocks that the rows take.
 int share_out_rows(RowsArguments& args, int threads, const DeviceInfo& device) {
-  const int group = args.input.k_shift == kWholeAxis ? kPieceElements : 1 << args.input.k_shift;
+  const int group = args.input.k_shift == kWholeAxis ? 1 : 1 << args.input.k_shift;
   args.row_lanes = args.input.needs_whole_row()
                        ? wave_size_of(device.architecture)
-                       : ceil_div(args.k, group) * (group / kPieceElements);
+                       : round_up(args.k, greater(group, kBlockK)) / kPieceElements;
   return static_cast<int>(ceil_div<int64_t>(int64_t{args.rows.rows} * args.row_lanes, threads));
 }
 
-void prepare(const MoeProblem& problem, const SortedBuffers& at, const DeviceInfo& device,
-             void* stream) {
+// Sorts only if given `sorted`.
+void prepare(const MoeProblem& problem, const SortedPairs* sorted, const InputRows& input,
+             const DeviceInfo& device, void* stream) {
   RowsArguments args{.routing = problem.routing,
-                     .sorted = at.sorted,
+                     .sorted = sorted != nullptr ? *sorted : SortedPairs{},
                      .input = problem.first.input,
-                     .rows = at.input,
+                     .rows = input,
                      .k = problem.hidden(),
                      .source = problem.x,
                      .source_stride = problem.x_stride,
                      .source_format = problem.x_format,
-                     .sorting_blocks = sort_blocks(problem.routing)};
+                     .sorting_blocks = sorted != nullptr ? sort_blocks(problem.routing) : 0};
   const int row_blocks = problem.reads_x() ? 0 : share_out_rows(args, kSortThreads, device);
   launch(prepare_kernel,
          {.grid = {args.sorting_blocks + row_blocks},
@@ -145,7 +148,6 @@ void prepare(const MoeProblem& problem, const SortedBuffers& at, const DeviceInf
 void run_first_product(const MoeProblem& problem, const SortedPlan& plan, const SortedBuffers& at,
                        const DeviceInfo& device, void* stream) {
   const int channels = problem.channels();
-  const int64_t floats_stride = at.floats.row_stride * int64_t{sizeof(float)};
   GroupedProblem first = first_product(problem, at.sorted, at.input);
   NextInput next;
   if (plan.epilogue == Epilogue::kSums) {
@@ -156,23 +158,12 @@ void run_first_product(const MoeProblem& problem, const SortedPlan& plan, const 
   }
   if (plan.epilogue == Epilogue::kActivations) {
     next.format = {.format = Format::kFloat32};
-    next.rows = {.data = static_cast<uint8_t*>(at.floats.data), .stride = floats_stride};
+    next.rows = {.data = static_cast<uint8_t*>(at.floats.data), .stride = 4 * at.floats.row_stride};
   }
   tile::run_plan(tile::plan_groups(first, device, plan.kernel), first, next, device, stream);
   if (plan.epilogue == Epilogue::kNextInput) return;
-
-  RowsArguments args{.routing = problem.routing,
-                     .sorted = at.sorted,
-                     .input = problem.second.input,
-                     .rows = at.inner,
-                     .k = channels,
-                     .source = static_cast<const uint8_t*>(at.floats.data),
-                     .source_stride = floats_stride,
-                     .activation = problem.activation,
-                     .activates = plan.epilogue == Epilogue::kSums};
-  const int blocks = share_out_rows(args, kThreads, device);
-  launch(inner_kernel, {.grid = {blocks}, .threads = kThreads, .stream = stream, .dependent = true},
-         args);
+  quantize_inner(problem, at.sorted, at.floats, plan.epilogue == Epilogue::kSums, at.inner, device,
+                 stream);
 }
 
 // `first` is the start of a block of scales and of a run of permuteN.
@@ -189,11 +180,32 @@ GroupedProblem with_columns(GroupedProblem problem, int first, int count) {
 
 }  // namespace
 
+void quantize_tokens(const MoeProblem& problem, const InputRows& input, const DeviceInfo& device,
+                     void* stream) {
+  prepare(problem, nullptr, input, device, stream);
+}
+
+void quantize_inner(const MoeProblem& problem, const SortedPairs& sorted, const Output& floats,
+                    bool are_sums, const InputRows& inner, const DeviceInfo& device, void* stream) {
+  RowsArguments args{.routing = problem.routing,
+                     .sorted = sorted,
+                     .input = problem.second.input,
+                     .rows = inner,
+                     .k = problem.channels(),
+                     .source = static_cast<const uint8_t*>(floats.data),
+                     .source_stride = 4 * floats.row_stride,
+                     .activation = problem.activation,
+                     .activates = are_sums};
+  const int blocks = share_out_rows(args, kThreads, device);
+  launch(inner_kernel, {.grid = {blocks}, .threads = kThreads, .stream = stream, .dependent = true},
+         args);
+}
+
 void run_plan(const SortedPlan& plan, const MoeProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream, const Multiply& multiply) {
   problem.in_chunks(plan.tokens, 1, [&](const MoeProblem& chunk) {
     const SortedBuffers at(chunk, plan, workspace);
-    prepare(chunk, at, device, stream);
+    prepare(chunk, &at.sorted, at.input, device, stream);
     run_first_product(chunk, plan, at, device, stream);
     GroupedProblem second =
         chunk.second.on(at.inner, chunk.routing.pairs(), at.sorted.offsets, at.outputs);

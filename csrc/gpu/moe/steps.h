@@ -53,6 +53,13 @@ inline Format outputs_format(const MoeProblem& problem) {
   return problem.result.format == Format::kBFloat16 ? Format::kBFloat16 : Format::kFloat32;
 }
 
+// These make a product's input in any format. The first has a row for each token if
+// pairs_share_input(), and else for each pair. `floats` are sorted: activations, or still sums.
+void quantize_tokens(const MoeProblem& problem, const InputRows& input, const DeviceInfo& device,
+                     void* stream);
+void quantize_inner(const MoeProblem& problem, const SortedPairs& sorted, const Output& floats,
+                    bool are_sums, const InputRows& inner, const DeviceInfo& device, void* stream);
+
 // Adds up each token's weighted rows, in the order of its choices.
 void combine(const MoeProblem& problem, const ExpertOutputs& outputs, const DeviceInfo& device,
              void* stream);
