@@ -14,11 +14,11 @@ MAY_INCLUDE = {
     "gpu/platform": ("core",),
     "gpu/quantize": KERNELS,
     "gpu/mhc": KERNELS,
-    "gpu/tile": KERNELS,
+    "gpu/tile": (*KERNELS, "gpu/quantize"),
     "gpu/hopper": (*KERNELS, "gpu/hopper/fp8", "gpu/hopper/mixed"),
     "gpu/hopper/fp8": (*KERNELS, "gpu/hopper"),
     "gpu/hopper/mixed": (*KERNELS, "gpu/hopper"),
-    "gpu/moe": (*KERNELS, "gpu/quantize", "gpu/hopper"),
+    "gpu/moe": (*KERNELS, "gpu/quantize", "gpu/tile", "gpu/hopper"),
 }
 MAY_INCLUDE["gpu"] = tuple(name for name in MAY_INCLUDE if name != "cpu")
 MAY_INCLUDE["ops"] = ("core", "cpu", "gpu")

@@ -1,8 +1,8 @@
 // The last step of a mixture: each token's rows are weighted and added in fp32, and rounded once.
-#include "gpu/moe/piece.h"
 #include "gpu/moe/steps.h"
 #include "gpu/platform/memory.h"
 #include "gpu/platform/runtime.h"
+#include "gpu/quantize/product_input.h"
 
 namespace torch_ck::gpu::moe {
 namespace {

@@ -12,11 +12,11 @@
 // groups. The instruction would add them up, so a token takes one column for each of those lanes,
 // with zeros for the others. Each column is then scaled in fp32, for any group from 16 up.
 #include "core/epilogue.h"
-#include "gpu/moe/piece.h"
 #include "gpu/moe/steps.h"
 #include "gpu/platform/counting.h"
 #include "gpu/platform/memory.h"
 #include "gpu/platform/runtime.h"
+#include "gpu/quantize/product_input.h"
 
 namespace torch_ck::gpu::moe {
 namespace {

@@ -8,9 +8,9 @@
 #include "gpu/moe/sorted.h"
 
 #include "core/split_k.h"
-#include "gpu/moe/piece.h"
 #include "gpu/moe/sort.h"
 #include "gpu/platform/runtime.h"
+#include "gpu/quantize/product_input.h"
 #include "gpu/tile/gemm.h"
 
 namespace torch_ck::gpu::moe {

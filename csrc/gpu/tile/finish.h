@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "gpu/moe/piece.h"
+#include "gpu/quantize/product_input.h"
 #include "gpu/tile/config.h"
 #include "gpu/tile/grouped_plan.h"
 #include "gpu/tile/scheduler.h"
@@ -53,8 +53,8 @@ struct StagedSums {
       float ups[4];
       read(first, gates);
       read(first | (activation.interleaved ? 4 : kTileN / 2), ups);
-      if (activation.interleaved) moe::deinterleave(gates, ups);
-      activation.apply<moe::ApproximateFunctions>(gates, ups);
+      if (activation.interleaved) deinterleave(gates, ups);
+      activation.apply<ApproximateFunctions>(gates, ups);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         values[i] = values[4 + i];
@@ -99,7 +99,7 @@ CK_DEVICE void store_channels(const NextInput& next, Channels& values, uint32_t 
       InputRows rows = next.rows;
       rows.scale_format = format.scale_format =
           format.scale_format == Format::kE8M0 ? Format::kE8M0 : Format::kFloat32;
-      moe::store_piece(values, format, rows, row, first, next.channels, present, expert);
+      store_piece(values, format, rows, row, first, next.channels, present, expert);
       return;
     }
     format.format = Format::kFloat32;

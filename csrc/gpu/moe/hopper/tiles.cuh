@@ -4,7 +4,7 @@
 #include "core/split_k.h"
 #include "gpu/hopper/wgmma.cuh"
 #include "gpu/moe/hopper/plan.h"
-#include "gpu/moe/piece.h"
+#include "gpu/quantize/product_input.h"
 
 namespace torch_ck::gpu::hopper::mixture {
 

@@ -6,7 +6,7 @@
 #include "gpu/platform/approximate.h"
 #include "gpu/quantize/piece.h"
 
-namespace torch_ck::gpu::moe {
+namespace torch_ck::gpu {
 
 using Values = float[kPieceElements];
 
@@ -182,4 +182,4 @@ CK_DEVICE void store_piece(float (&values)[kCount], const InputFormat& input, co
   }
 }
 
-}  // namespace torch_ck::gpu::moe
+}  // namespace torch_ck::gpu
