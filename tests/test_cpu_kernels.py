@@ -147,6 +147,102 @@ def test_a_nan_weight_leaves_other_columns_bits_alone(name, layout):
         torch.testing.assert_close(problem.run(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("m", [1, 3])
+def test_an_infinite_weight_takes_the_signs_of_its_activation_and_scales(m):
+    problem = Case(m=m, n=32, k=384, a="e4m3", b="e5m2", layout="preshuffled").build(CPU)
+    problem.a = torch.tensor([1.0, -2.0, 0.0]).repeat(m, 128).to(problem.a.dtype)
+    problem.a_scale[-1, 1] *= -1
+    problem.b_scale[0, 2] *= -1
+    places = torch.arange(20) * 19
+    bits(problem.b)[torch.arange(20), places] = 0x7C
+    scales = (problem.a_scale * problem.b_scale)[:, places // 128]
+    expected = problem.a.float()[:, places] * scales * torch.inf
+    torch.testing.assert_close(problem.run()[:, :20].float(), expected, equal_nan=True)
+
+
+def every_bit(dtype, low, high, m, k):
+    """Values whose last bit is set. Each 32 span the powers of two from `low` to `high`."""
+    generator = torch.Generator().manual_seed(0)
+    powers = torch.linspace(low, high, 32).round()
+    powers = powers[torch.rand(m, k // 32, 32, generator=generator).argsort()].flatten(1)
+    signs = torch.randint(2, (m, k), generator=generator) * 2 - 1
+    return (signs * (2 - torch.finfo(dtype).eps) * 2 ** powers.double()).to(dtype)
+
+
+@pytest.mark.parametrize("group", [16, 32, 128])
+@pytest.mark.parametrize("name", ["int4", "int4 with zeros", "fp4", "e4m3"])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [(torch.bfloat16, -100, 24), (torch.bfloat16, -100, 100), (torch.float16, -14, 15)],
+)
+def test_a_few_rows_keep_every_bit_beside_large_neighbours(dtype, low, high, name, group):
+    # Each column has one weight other than zero, so its sum is exact.
+    k = 384
+    values, zeros = torch.cat([torch.eye(k) * step for step in range(16)]), None
+    if name == "e4m3":
+        b = values.to(DTYPES[name])
+    else:
+        zero = {"int4": 8, "int4 with zeros": 3, "fp4": 0}[name]
+        codes = (values.to(torch.uint8) + zero) % 16
+        b = codes[:, 0::2] | codes[:, 1::2] << 4
+        values = codes.double() - zero
+        if name == "fp4":
+            sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            values = torch.cat([sizes, -sizes])[codes.long()]
+        elif zero != 8:
+            zeros = torch.full((len(b), k // group), zero, dtype=torch.uint8)
+    scale = torch.ones(len(b), k // group)
+    keywords = {"b_format": name[:4]} if name != "e4m3" else {}
+    for m in (1, 2, 4):
+        a = every_bit(dtype, low, high, m, k)
+        out = quant_gemm(
+            a,
+            torch_ck.preshuffle(b),
+            None,
+            scale,
+            b_zero=zeros,
+            out_dtype=torch.float32,
+            **keywords,
+        )
+        assert torch.equal(out.double(), a.double() @ values.double().T)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("name", "code", "zero", "weight"),
+    [
+        ("fp4", 7, None, 6),
+        ("fp4", 15, None, -6),
+        ("int4", 15, 0, 15),
+        ("int4", 0, 15, -15),
+        ("int4", 0, 255, -255),
+    ],
+)
+def test_the_largest_nibbles_and_digits_do_not_overflow(name, code, zero, weight, sign):
+    # Every float16 mantissa, at the top of each digit. The first element fixes their unit.
+    b = torch.full((16, 16), code * 17, dtype=torch.uint8)
+    zeros = None if zero is None else torch.full((16, 1), zero, dtype=torch.uint8)
+    mantissas = torch.arange(1024.0, 2048.0) / 1024
+    for value in torch.cat([mantissas[3::4], mantissas[::8] / 2**7, mantissas[::8] / 2**14]):
+        a = torch.full((1, 32), sign * value, dtype=torch.float16)
+        a[0, 0] = sign * 1.999
+        out = quant_gemm(
+            a, b, None, torch.ones(16, 1), b_zero=zeros, b_format=name, out_dtype=torch.float32
+        )
+        assert out[0, 0].item() == pytest.approx(a.double().sum().item() * weight, rel=2**-20)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("a", ["bf16", "fp16", "e5m2"])
+def test_nibbles_meet_an_activation_that_is_not_finite(a, value):
+    x = torch.ones(2, 600)
+    x[1, 599] = value
+    b = torch.tensor([0x78, 0x88, 0x98], dtype=torch.uint8)[:, None].repeat(1, 300)
+    out = quant_gemm(x.to(DTYPES[a]), b, b_format="int4", out_dtype=torch.float32)
+    expected = torch.tensor([[300.0], [value]]) * torch.tensor([-1.0, 0.0, 1.0])
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("split_k", [None, 1])
 def test_a_long_sum_does_not_drift(split_k):
     k = 1 << 25

@@ -17,8 +17,8 @@ constexpr int kRowPadding = kCacheLine / sizeof(float);
 
 // One worker's memory. Without a base it only counts the bytes.
 struct Scratch {
-  Scratch(const GemmProblem& problem, const Plan& plan, uint8_t* base)
-      : a_stride(plan.span / plan.kernels->per_word + kRowPadding),
+  Scratch(const Gemm& problem, const Plan& plan, uint8_t* base)
+      : a_stride(plan.span / plan.kernels->per_word * plan.kernels->layers + kRowPadding),
         sums_stride(plan.pass_cells * plan.cell_columns + kRowPadding) {
     const auto take = [&]<typename T>(T*& buffer, int64_t count) {
       if (base != nullptr) buffer = reinterpret_cast<T*>(base + bytes);
@@ -67,7 +67,7 @@ struct Pass {
 
 class Worker {
  public:
-  Worker(const GemmProblem& problem, const InstructionSet& set, const Plan& plan, uint8_t* memory)
+  Worker(const Gemm& problem, const InstructionSet& set, const Plan& plan, uint8_t* memory)
       : problem_(problem),
         set_(set),
         plan_(plan),
@@ -126,20 +126,25 @@ class Worker {
     constexpr int kRowsAhead = 4;
     const Operand& a = problem_.a;
     const int64_t bytes = bytes_of(a.format, span.depth);
+    const auto source = [&](int row) {
+      return problem_.a_row(pass.first_row + row) + bytes_of(a.format, span.begin);
+    };
     for (int row = 0; row < pass.rows; ++row) {
-      const uint8_t* source = a.chunk(pass.first_row + row, 0) + bytes_of(a.format, span.begin);
       for (int64_t byte = 0; row + kRowsAhead < pass.rows && byte < bytes; byte += kCacheLine) {
-        __builtin_prefetch(source + kRowsAhead * a.row_stride + byte);
+        __builtin_prefetch(source(row + kRowsAhead) + byte);
       }
-      kernels_.pack(source, a.format, span.depth, problem_.b.format,
+      kernels_.pack({source(row), a.format, span.depth, problem_.b.format, plan_.group},
                     scratch_.a + row * scratch_.a_stride);
     }
     Factors scales;
     if (problem_.a_scale.present()) {
       scales = {scratch_.a_scales, pass.rows, factor_shift(problem_.a_scale)};
       for (int64_t line = 0; line << scales.shift < span.depth; ++line) {
-        read_rows(set_, problem_.a_scale, pass.first_row, pass.rows,
-                  span.begin + (line << scales.shift), scratch_.a_scales + line * pass.rows);
+        const auto k = static_cast<int>(span.begin + (line << scales.shift));
+        for (int row = 0; row < pass.rows; ++row) {
+          const auto stored = static_cast<int>(problem_.source_of(pass.first_row + row));
+          scratch_.a_scales[line * pass.rows + row] = problem_.a_scale.at(stored, k, kNoScale);
+        }
       }
     }
     return {.rows = pass.rows,
@@ -155,11 +160,30 @@ class Worker {
     return {span.begin + k, std::min(span.depth - k, plan_.step)};
   }
 
+  // One row's kernels take several in turn.
+  void stream(Product& product, const Tiles& tiles, const Lookahead& next) const {
+    kernels_.stream(product, tiles, next);
+    while (kernels_.stream_rows == 1 && --product.rows > 0) {
+      product.a += product.a_stride;
+      product.a_scales = product.a_scales.from(0, 1);
+      product.sums += product.sums_stride;
+      kernels_.stream(product, tiles, {});
+    }
+  }
+
   void multiply_columns(const Product& whole, int64_t first_column, Span span, bool last) {
     const Operand& b = problem_.b;
     const int columns = plan_.panel_columns;
     const Factors scales = b_scales_.read(first_column, span);
     const Factors zeros = problem_.b_zero.present() ? b_zeros_.read(first_column, span) : Factors{};
+    if (plan_.fetches_in_line) {
+      Product product = whole;
+      product.depth = span.depth;
+      product.b_scales = scales;
+      const uint8_t* tiles = b.chunk(first_column, bytes_of(b.format, span.begin) / kChunkBytes);
+      const Lookahead next = in_line_.ahead_of(tiles, bytes_of(b.format, span.depth) * kTileRows);
+      return stream(product, {tiles, b.format, zeros}, next);
+    }
     for (int k = 0; k < span.depth; k += plan_.step) {
       const Span step = step_at(span, k);
       Product product = whole;
@@ -168,9 +192,7 @@ class Worker {
       product.a_scales = whole.a_scales.from(k, 0);
       product.b_scales = scales.from(k, 0);
       Lookahead next;
-      if (plan_.fetches_in_line) {
-        next = page_ahead(b, first_column, step);
-      } else if (k + plan_.step < span.depth) {
+      if (k + plan_.step < span.depth) {
         next = lookahead(b, first_column, columns, step_at(span, k + plan_.step));
       } else if (!last) {
         next = lookahead(b, first_column + columns, columns, step_at(span, 0));
@@ -180,7 +202,7 @@ class Worker {
                      zeros.from(k, column)};
       };
       if (plan_.stream) {
-        kernels_.stream(product, tiles_at(0), next);
+        stream(product, tiles_at(0), next);
         continue;
       }
       for (int column = 0; column < columns; column += kTileRows) {
@@ -214,22 +236,23 @@ class Worker {
     }
   }
 
-  const GemmProblem& problem_;
+  const Gemm& problem_;
   const InstructionSet& set_;
   const Plan& plan_;
   const GemmKernels& kernels_;
   Scratch scratch_;
   PanelFactors b_scales_;
   PanelFactors b_zeros_;
+  InLineFetcher in_line_;
 };
 
 }  // namespace
 
-int64_t scratch_bytes(const GemmProblem& problem, const Plan& plan) {
+int64_t scratch_bytes(const Gemm& problem, const Plan& plan) {
   return Scratch(problem, plan, nullptr).bytes;
 }
 
-void run_shares(const GemmProblem& problem, const Plan& plan, int64_t begin, int64_t end,
+void run_shares(const Gemm& problem, const Plan& plan, int64_t begin, int64_t end,
                 uint8_t* scratch) {
   const int64_t cells = plan.cells_down * plan.cells_across;
   const auto first_cell = [&](int64_t worker) {

@@ -9,10 +9,10 @@
 namespace torch_ck::cpu {
 
 // A multiple of kCacheLine, to which the memory must be aligned.
-int64_t scratch_bytes(const GemmProblem& problem, const Plan& plan);
+int64_t scratch_bytes(const Gemm& problem, const Plan& plan);
 
 // Computes the shares of the plan's workers from `begin` to `end`.
-void run_shares(const GemmProblem& problem, const Plan& plan, int64_t begin, int64_t end,
+void run_shares(const Gemm& problem, const Plan& plan, int64_t begin, int64_t end,
                 uint8_t* scratch);
 
 }  // namespace torch_ck::cpu

@@ -1,7 +1,9 @@
 // A mixture of experts: sorts the pairs by expert, and runs two grouped products on them.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <memory>
+#include <numbers>
 #include <numeric>
 #include <vector>
 
@@ -15,8 +17,20 @@ constexpr int64_t kScratchBytes = 256 << 20;
 // Fewer elements are not worth waking a thread for.
 constexpr int64_t kParallelElements = 1 << 16;
 
-struct Libm {
-  static float exp2(float x) { return std::exp2(x); }
+// Free of calls and branches, so that loops over them become vector code.
+struct Functions {
+  // To 2e-7, by Taylor's series around the nearest integer. Past float32's range, 0 or infinity.
+  static float exp2(float x) {
+    const uint32_t magnitude = std::min(magnitude_bits(x), magnitude_bits(128.0F));
+    x = std::copysign(std::bit_cast<float>(magnitude), x);
+    const float rounded = x + 0x1.8p23F;
+    const int exponent = std::bit_cast<int>(rounded) - std::bit_cast<int>(0x1.8p23F);
+    const float y = (x - (rounded - 0x1.8p23F)) * std::numbers::ln2_v<float>;
+    const float series =
+        1 + y * (1 + y * (0.5F +
+                          y * (1.0F / 6 + y * (1.0F / 24 + y * (1.0F / 120 + y * (1.0F / 720))))));
+    return series * std::bit_cast<float>(std::max(exponent + 127, 0) << 23);
+  }
   static float reciprocal(float x) { return 1 / x; }
 };
 
@@ -68,14 +82,24 @@ class Mixture {
   void run() const {
     const Routing& routing = problem_.routing;
     const int hidden = problem_.hidden();
-    const auto sums = multiply(problem_.first, [&](int row, float* values) {
-      const int pair = sorted_.pair_of_row[row];
-      set_.widen(problem_.x + pair / routing.choices * problem_.x_stride, problem_.x_format, hidden,
-                 values);
-      const float weight = routing.input_weight(pair);
-      for (int i = 0; routing.weights_on_input && i < hidden; ++i) values[i] *= weight;
-    });
-    const auto outputs = multiply(problem_.second, [&](int row, float* values) {
+    const std::vector<int32_t>& pairs = sorted_.pair_of_row;
+    const auto widen = [&](int token, float* values) {
+      set_.widen(problem_.x + token * problem_.x_stride, problem_.x_format, hidden, values);
+    };
+    std::unique_ptr<float[]> sums;
+    if (problem_.pairs_share_input()) {
+      std::vector<int32_t> tokens(pairs.size());
+      std::ranges::transform(pairs, tokens.begin(),
+                             [&](int pair) { return pair / routing.choices; });
+      sums = multiply(problem_.first, routing.tokens, tokens.data(), widen);
+    } else {
+      sums = multiply(problem_.first, rows(), nullptr, [&](int row, float* values) {
+        widen(pairs[row] / routing.choices, values);
+        const float weight = routing.input_weight(pairs[row]);
+        for (int i = 0; i < hidden; ++i) values[i] *= weight;
+      });
+    }
+    const auto outputs = multiply(problem_.second, rows(), nullptr, [&](int row, float* values) {
       activate(&sums[int64_t{row} * problem_.first.n()], values);
     });
     for_each_row(routing.tokens, hidden, pool_,
@@ -83,20 +107,25 @@ class Mixture {
   }
 
  private:
-  // fill(row, values) gives a row of the product's input in fp32.
+  [[nodiscard]] int rows() const { return sorted_.offsets.back(); }
+
+  // fill(i, values) gives each of `inputs` rows in fp32. They are the sorted rows themselves,
+  // unless `sources` says which of them each takes.
   template <typename Fill>
-  std::unique_ptr<float[]> multiply(const MoeProduct& product, const Fill& fill) const {
-    const auto rows = static_cast<int>(sorted_.pair_of_row.size());
-    const auto data = scratch<uint8_t>(rows * product.row_stride());
-    const auto scales = scratch<uint8_t>(rows * product.row_scale_bytes());
-    const InputRows input = product.rows_at(data.get(), scales.get(), rows);
-    for_each_row(rows, product.k(), pool_, [&](int row, float* values) {
+  std::unique_ptr<float[]> multiply(const MoeProduct& product, int inputs, const int32_t* sources,
+                                    const Fill& fill) const {
+    const auto data = scratch<uint8_t>(inputs * product.row_stride());
+    const auto scales = scratch<uint8_t>(inputs * product.row_scale_bytes());
+    const InputRows input = product.rows_at(data.get(), scales.get(), inputs);
+    for_each_row(inputs, product.k(), pool_, [&](int row, float* values) {
       fill(row, values);
       store_row(product, input, row, values);
     });
-    auto sums = scratch<float>(int64_t{rows} * product.n());
-    const Output out{sums.get(), product.n(), Format::kFloat32};
-    if (rows > 0) cpu::run(product.on(input, rows, sorted_.offsets.data(), out), pool_);
+    auto sums = scratch<float>(int64_t{rows()} * product.n());
+    GroupedProblem grouped = product.on(input, rows(), sorted_.offsets.data(),
+                                        {sums.get(), product.n(), Format::kFloat32});
+    grouped.a_rows = sources;
+    if (rows() > 0) cpu::run(grouped, pool_);
     return sums;
   }
 
@@ -113,19 +142,27 @@ class Mixture {
     problem.x_format = Format::kFloat32;
     problem.q = target;
     problem.scale = input.scales + row * product.row_scale_bytes();
-    if (const float* given = product.input.static_scales) {
+    if (const int64_t stride = product.input.static_stride; stride != 0) {
       const int expert = problem_.routing.expert_of(sorted_.pair_of_row[row]);
-      problem.given_scale = given + expert * product.input.static_stride;
+      problem.given_scale = product.input.static_scales + expert * stride;
     }
     cpu::run(problem, {1, [](int64_t count, const RangeTask& task) { task(0, count); }});
   }
 
   void activate(const float* sums, float* values) const {
-    const Activation& activation = problem_.activation;
-    for (int i = 0; i < problem_.channels(); ++i) {
-      float gate[] = {sums[activation.gate_row(i)]};
-      activation.apply<Libm>(gate, {sums[activation.up_row(i, problem_.channels())]});
-      values[i] = gate[0];
+    constexpr int kBatch = 64;
+    const Activation activation = problem_.activation;
+    const int channels = problem_.channels();
+    float gates[kBatch] = {};
+    float ups[kBatch] = {};
+    for (int first = 0; first < channels; first += kBatch) {
+      const int count = std::min(channels - first, kBatch);
+      for (int i = 0; i < count; ++i) {
+        gates[i] = sums[activation.gate_row(first + i)];
+        ups[i] = sums[activation.up_row(first + i, channels)];
+      }
+      activation.apply<Functions>(gates, ups);
+      std::copy_n(gates, count, values + first);
     }
   }
 

@@ -25,16 +25,17 @@ constexpr int kLongestSlice = 1 << 18;
 constexpr int kLongestGroup = 1024;
 // Waking a thread takes about as long as this many multiplications.
 constexpr double kWorkPerThread = 48 * 1024;
-// 2^-100 as bfloat16. From there up, no sum of products with quantized weights is subnormal.
-constexpr uint16_t kTinyActivation = (127 - 100) << 7;
 
-bool has_tiny_activations(const GemmProblem& problem, const InstructionSet& set,
-                          const ThreadPool& pool) {
-  if (problem.a.format != Format::kBFloat16 || problem.k == 0) return false;
+bool any_activation_outside(const Gemm& problem, const InstructionSet& set, const ThreadPool& pool,
+                            uint32_t high) {
+  if (problem.k == 0) return false;
+  const uint32_t low = magnitude_bits(kLeastStreamed);
   std::atomic<bool> found = false;
   const auto scan = [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      if (set.any_below(problem.a.chunk(row, 0), problem.k, kTinyActivation)) found = true;
+      if (set.any_outside(problem.a_row(row), problem.a.format, problem.k, low, high)) {
+        found = true;
+      }
     }
   };
   if (static_cast<double>(problem.m) * problem.k < 4 * kWorkPerThread) {
@@ -45,7 +46,7 @@ bool has_tiny_activations(const GemmProblem& problem, const InstructionSet& set,
   return found;
 }
 
-bool has_large_zero_points(const GemmProblem& problem) {
+bool has_large_zero_points(const Gemm& problem) {
   const BlockValues& zeros = problem.b_zero;
   if (!zeros.present()) return false;
   struct Axis {
@@ -64,15 +65,13 @@ bool has_large_zero_points(const GemmProblem& problem) {
   return largest > kLargestZeroOfPairs;
 }
 
-void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool,
+void choose_kernels(const Gemm& problem, const InstructionSet& set, const ThreadPool& pool,
                     Plan& plan) {
   const Format a = problem.a.format;
   const Format b = problem.b.format;
   const bool quantized = bits_of(b) <= 8;
-  const bool e4m3 = b == Format::kE4M3 || b == Format::kE4M3Fnuz;
   const auto streams = [&](const GemmKernels* kernels) {
-    return quantized && !problem.batch_invariant && problem.m <= kernels->stream_rows &&
-           bytes_of(b, plan.group) >= kChunkBytes;
+    return quantized && !problem.batch_invariant && problem.m <= kernels->stream_rows;
   };
   const auto fits = [&](const GemmKernels* kernels) {
     return kernels != nullptr && (streams(kernels) || plan.group >= kernels->smallest_group);
@@ -80,36 +79,30 @@ void choose_kernels(const GemmProblem& problem, const InstructionSet& set, const
   const bool exact_as_pairs = quantized && a != Format::kFloat16;
   // Under batch_invariant, no row's values may choose the kernels of another.
   const bool may_be_tiny = problem.batch_invariant && a == Format::kBFloat16;
-  // INT8 converts to float32 more cheaply, which is what counts for a single row.
-  const bool cheaper_as_floats = b == Format::kInt8 && problem.m == 1 && streams(set.float32);
 
   plan.kernels = set.float32;
   if (a == Format::kInt8 && b == Format::kInt8 && fits(set.int8)) {
     plan.kernels = set.int8;
-  } else if (exact_as_pairs && !may_be_tiny && !cheaper_as_floats && fits(set.bfloat16) &&
-             !has_large_zero_points(problem)) {
+  } else if (exact_as_pairs && !may_be_tiny && fits(set.bfloat16) &&
+             (streams(set.bfloat16) || !has_large_zero_points(problem))) {
     plan.kernels = set.bfloat16;
-  } else if (e4m3 && set.one_row != nullptr && streams(set.one_row)) {
-    plan.kernels = set.one_row;
   }
   plan.stream = streams(plan.kernels);
   // Both lose subnormals: bfloat16 instructions flush them, and stream() scales weights down.
-  if ((plan.stream || plan.kernels == set.bfloat16) && has_tiny_activations(problem, set, pool)) {
+  const bool flushes = a == Format::kBFloat16 && (plan.stream || plan.kernels == set.bfloat16);
+  // On AMD's cores, one row's kernels decode FP8 so cheaply that it pays to do so for each row.
+  const bool cheap = is_amd() && is_fp8(b) && plan.kernels == set.float32;
+  const bool by_row = plan.stream && (problem.m == 1 || bits_of(b) == 4 || cheap);
+  if (by_row) plan.kernels = bits_of(b) == 4 ? set.nibbles : plan.kernels->one_row;
+  const uint32_t high = by_row ? magnitude_bits(kGreatestOfOneRow) : INT32_MAX;
+  if ((flushes || plan.kernels == set.nibbles) &&
+      any_activation_outside(problem, set, pool, high)) {
     plan.kernels = set.float32;
     plan.stream = false;
   }
 }
 
-// AMD's cores draw the most from memory in one ascending stream, and Intel's in several.
-bool prefers_one_stream() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
-void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
+void cut_output(const Gemm& problem, int threads, Plan& plan) {
   const RowPermutation& permutation = problem.b.permutation;
   plan.panel_columns = plan.stream ? kTileRows : plan.kernels->columns;
   plan.cell_columns =
@@ -132,7 +125,7 @@ void cut_output(const GemmProblem& problem, int threads, Plan& plan) {
 
 }  // namespace
 
-double multiplications(const GemmProblem& problem) {
+double multiplications(const Gemm& problem) {
   return static_cast<double>(problem.m) * problem.n * std::max(problem.k, 1);
 }
 
@@ -140,7 +133,7 @@ int useful_threads(double work, int threads) {
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, std::max(threads, 1)));
 }
 
-Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const ThreadPool& pool) {
+Plan plan_gemm(const Gemm& problem, const InstructionSet& set, const ThreadPool& pool) {
   Plan plan;
   const int finest = std::min(problem.a_scale.k_shift, problem.b_scale.k_shift);
   plan.group = static_cast<int>(std::min<int64_t>(int64_t{1} << finest, kBlockK));
@@ -148,10 +141,16 @@ Plan plan_gemm(const GemmProblem& problem, const InstructionSet& set, const Thre
   choose_kernels(problem, set, pool, plan);
   cut_output(problem, pool.threads, plan);
 
+  // Intel's cores draw more from several streams than from one, but only INT8's kernel keeps up.
+  const bool outruns_one_stream = !is_amd() && plan.kernels->per_word == 4;
+  plan.fetches_in_line = plan.stream && !outruns_one_stream && problem.b.preshuffled &&
+                         bytes_of(problem.b.format, problem.k) % kChunkBytes == 0;
   const int stream_step = problem.b.preshuffled ? kStreamStep : kPlainStreamStep;
   plan.step = plan.stream ? stream_step : plan.kernels->panel_depth;
-  plan.fetches_in_line = plan.stream && problem.b.preshuffled && prefers_one_stream();
-  if (finest == kWholeAxis) plan.group = std::min(plan.step, kLongestGroup);
+  // Narrow vectors cross a group more than once, so a long one would outrun the fetches in line.
+  if (finest == kWholeAxis && !plan.fetches_in_line) {
+    plan.group = std::min(plan.step, kLongestGroup);
+  }
   const int fitting = kPackedWords * plan.kernels->per_word / plan.cell_rows;
   const int longest = std::min(fitting, plan.stream ? kLongestStreamSpan : kLongestPanelSpan);
   plan.span = std::max(longest / plan.step, 1) * plan.step;

@@ -37,7 +37,7 @@ void run_workers(int workers, int64_t scratch_bytes, const ThreadPool& pool, con
   }
 }
 
-double cost_of(const GemmProblem& problem) {
+double cost_of(const Gemm& problem) {
   return multiplications(problem) * (1 + kRowsPerRead / problem.m);
 }
 
@@ -48,31 +48,25 @@ struct Share {
   double cost;
 };
 
-GemmProblem rows_of(GemmProblem problem, int begin, int end) {
+Gemm rows_of(Gemm problem, int begin, int end) {
   problem.m = end - begin;
-  problem.a.data += begin * problem.a.row_stride;
-  problem.a.stored_rows = problem.m;
-  problem.a_scale = advanced(problem.a_scale, problem.a_scale.index(begin, 0));
+  if (problem.a_rows != nullptr) {
+    problem.a_rows += begin;
+  } else {
+    problem.a.data += begin * problem.a.row_stride;
+    problem.a.stored_rows = problem.m;
+    problem.a_scale = advanced(problem.a_scale, problem.a_scale.index(begin, 0));
+  }
   problem.out.data = static_cast<uint8_t*>(problem.out.data) +
                      bytes_of(problem.out.format, begin * problem.out.row_stride);
   return problem;
 }
 
-}  // namespace
-
-void run(const GemmProblem& problem, const ThreadPool& pool) {
-  const Plan plan = plan_gemm(problem, chosen_kernels(), pool);
-  run_workers(plan.workers, scratch_bytes(problem, plan), pool,
-              [&](int64_t begin, int64_t end, uint8_t* scratch) {
-                run_shares(problem, plan, begin, end, scratch);
-              });
-}
-
 // A problem is cut in proportion to its cost, and threads take the shares longest first.
-void run(std::span<const GemmProblem> problems, const ThreadPool& pool) {
+void run_list(const std::vector<Gemm>& problems, const ThreadPool& pool) {
   double cost = 0;
   double work = 0;
-  for (const GemmProblem& problem : problems) {
+  for (const Gemm& problem : problems) {
     cost += cost_of(problem);
     work += multiplications(problem);
   }
@@ -82,7 +76,7 @@ void run(std::span<const GemmProblem> problems, const ThreadPool& pool) {
   std::vector<Plan> plans;
   std::vector<Share> shares;
   int64_t most_scratch = 0;
-  for (const GemmProblem& problem : problems) {
+  for (const Gemm& problem : problems) {
     ThreadPool part = pool;
     part.threads = std::min(static_cast<int>(std::ceil(cost_of(problem) / share_cost)), threads);
     const Plan plan = plan_gemm(problem, chosen_kernels(), part);
@@ -105,21 +99,40 @@ void run(std::span<const GemmProblem> problems, const ThreadPool& pool) {
   });
 }
 
+}  // namespace
+
+void run(const GemmProblem& problem, const ThreadPool& pool) {
+  const Gemm gemm{problem};
+  const Plan plan = plan_gemm(gemm, chosen_kernels(), pool);
+  run_workers(plan.workers, scratch_bytes(gemm, plan), pool,
+              [&](int64_t begin, int64_t end, uint8_t* scratch) {
+                run_shares(gemm, plan, begin, end, scratch);
+              });
+}
+
+void run(std::span<const GemmProblem> problems, const ThreadPool& pool) {
+  std::vector<Gemm> list;
+  for (const GemmProblem& problem : problems) list.push_back({problem});
+  run_list(list, pool);
+}
+
 void run(const GroupedProblem& grouped, const ThreadPool& pool) {
   const GemmProblem& first = grouped.first;
-  std::vector<GemmProblem> problems;
+  std::vector<Gemm> problems;
   int begin = 0;
   for (int expert = 0; expert < grouped.experts; ++expert) {
     const int end = std::clamp(grouped.offsets[expert], begin, first.m);
-    if (end > begin) problems.push_back(rows_of(grouped.with_expert(expert), begin, end));
+    if (end > begin) {
+      problems.push_back(rows_of({grouped.with_expert(expert), grouped.a_rows}, begin, end));
+    }
     begin = end;
   }
   if (begin < first.m) {
     const GemmProblem empty_sums{
         .n = first.n, .k = 0, .a = first.a, .b = first.b, .out = first.out};
-    problems.push_back(rows_of(empty_sums, begin, first.m));
+    problems.push_back(rows_of({empty_sums}, begin, first.m));
   }
-  run(problems, pool);
+  run_list(problems, pool);
 }
 
 }  // namespace torch_ck::cpu

@@ -24,6 +24,19 @@ void copy_row(const uint8_t* row, int64_t chunk_stride, int64_t bytes, uint8_t* 
   std::memcpy(place, row, bytes);
 }
 
+// Copies whole chunks of sixteen evenly spaced rows into tiles, a cache line of them at a time.
+void copy_tiles(const uint8_t* first, int64_t stride, int64_t bytes, uint8_t* tiles) {
+  constexpr int kRows = kCacheLine / kChunkBytes;
+  for (int row = 0; row < kTileRows; row += kRows, first += kRows * stride, tiles += kCacheLine) {
+    for (int64_t byte = 0; byte < bytes; byte += kChunkBytes) {
+      for (int64_t i = 0; i < kRows; ++i) {
+        std::memcpy(tiles + byte * kTileRows + i * kChunkBytes, first + i * stride + byte,
+                    kChunkBytes);
+      }
+    }
+  }
+}
+
 const uint8_t* span_start(const Operand& b, int64_t row, Span span) {
   return b.chunk(row, bytes_of(b.format, span.begin) / kChunkBytes);
 }
@@ -31,6 +44,10 @@ const uint8_t* span_start(const Operand& b, int64_t row, Span span) {
 const uint8_t* address_of(const BlockValues& values, int64_t row, int64_t k) {
   const int64_t index = values.index(static_cast<int>(row), static_cast<int>(k));
   return static_cast<const uint8_t*>(values.data) + bytes_of(values.format, index);
+}
+
+void prefetch(const uint8_t* data, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(data + byte);
 }
 
 int line_count(int depth, int shift) { return ((std::max(depth, 1) - 1) >> shift) + 1; }
@@ -42,9 +59,13 @@ const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint
   if (b.preshuffled && bytes % kChunkBytes == 0) {
     return span_start(b, std::min(first_row, b.stored_rows - kTileRows), span);
   }
-  for (int64_t lane = 0; lane < kTileRows; ++lane) {
-    const uint8_t* row = span_start(b, std::min(first_row + lane, b.stored_rows - 1), span);
-    copy_row(row, b.chunk_stride, bytes, staging + lane * kChunkBytes);
+  if (bytes % kChunkBytes == 0 && first_row + kTileRows <= b.stored_rows) {
+    copy_tiles(span_start(b, first_row, span), b.row_stride, bytes, staging);
+  } else {
+    for (int64_t lane = 0; lane < kTileRows; ++lane) {
+      const uint8_t* row = span_start(b, std::min(first_row + lane, b.stored_rows - 1), span);
+      copy_row(row, b.chunk_stride, bytes, staging + lane * kChunkBytes);
+    }
   }
   // The microkernels work in whole groups, which are two chunks of 16-bit elements.
   const auto chunks = ceil_div<int64_t>(bytes, kChunkBytes);
@@ -68,9 +89,15 @@ Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span) {
   return {start, run_bytes, log2_runs, run_bytes};
 }
 
-Lookahead page_ahead(const Operand& b, int64_t first_row, Span span) {
-  return {.data = span_start(b, first_row, span) + kPageBytes,
-          .bytes = static_cast<int>(bytes_of(b.format, span.depth)) * kTileRows};
+// A core waits for the translation of each page's address, unless it asks for many at once.
+void InLineFetcher::touch_pages(const uint8_t* tiles, int64_t bytes) {
+  constexpr int kPages = 64;
+  if (tiles < begin_ || tiles > end_) begin_ = end_ = tiles;
+  // At the same place in each page, the lines would queue for one bank.
+  for (int page = 0; page < kPages || end_ < tiles + bytes + kBytesAhead; ++page) {
+    __builtin_prefetch(end_ + page * kCacheLine % kPageBytes, 0, 2);
+    end_ += kPageBytes;
+  }
 }
 
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
@@ -159,13 +186,23 @@ void PanelFactors::read_tile(int64_t first_row, Span span, int slot) {
 void PanelFactors::transpose_tile(int64_t first_row, Span span, int lines, float* out) const {
   const int64_t bytes = bytes_of(values_.format, lines);
   const auto whole = round_up<int64_t>(bytes, kChunkBytes);
-  const int64_t ahead = bytes_of(values_.format, values_.row_stride * columns_);
+  const int64_t stride = bytes_of(values_.format, values_.row_stride);
+  const int64_t ahead = stride * columns_;
+  const uint8_t* first = address_of(values_, column_of(first_row), span.begin);
   const uint8_t* last = address_of(values_, problem_.n - 1, problem_.k - 1);
-  for (int64_t lane = 0; lane < kTileRows; ++lane) {
-    const uint8_t* row = address_of(values_, column_of(first_row + lane), span.begin);
-    for (int64_t byte = 0; byte < bytes; byte += kCacheLine) __builtin_prefetch(row + ahead + byte);
-    // Whole chunks copy faster, and the lines that their excess fills are never used.
-    copy_row(row, kChunkBytes, whole <= last - row ? whole : bytes, staging_ + lane * kChunkBytes);
+  const bool evenly_spaced = problem_.b.permutation.is_identity() && values_.row_shift == 0 &&
+                             first_row + kTileRows <= problem_.n;
+  // Whole chunks copy faster, and the lines that their excess fills are never used.
+  if (evenly_spaced && (kTileRows - 1) * stride + whole <= last - first) {
+    for (int64_t lane = 0; lane < kTileRows; ++lane) prefetch(first + lane * stride + ahead, bytes);
+    copy_tiles(first, stride, whole, staging_);
+  } else {
+    for (int64_t lane = 0; lane < kTileRows; ++lane) {
+      const uint8_t* row = address_of(values_, column_of(first_row + lane), span.begin);
+      prefetch(row + ahead, bytes);
+      copy_row(row, kChunkBytes, whole <= last - row ? whole : bytes,
+               staging_ + lane * kChunkBytes);
+    }
   }
   set_.float32->expand({.data = staging_, .format = values_.format}, lines, out, columns_);
 }

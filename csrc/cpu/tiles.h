@@ -21,9 +21,24 @@ const uint8_t* weight_tiles(const Operand& b, int64_t first_row, Span span, uint
 // `rows` is a power of two.
 Lookahead lookahead(const Operand& b, int64_t first_row, int rows, Span span);
 
-// What lies a page beyond the start of sixteen preshuffled rows: their own tiles, then the next
-// rows'.
-Lookahead page_ahead(const Operand& b, int64_t first_row, Span span);
+// For tiles that are read in the order of their addresses.
+class InLineFetcher {
+ public:
+  // What a microkernel is to fetch while it reads these bytes.
+  Lookahead ahead_of(const uint8_t* tiles, int64_t bytes) {
+    if (tiles < begin_ || tiles + bytes + kBytesAhead > end_) touch_pages(tiles, bytes);
+    return {.data = tiles + kBytesAhead, .bytes = static_cast<int>(bytes)};
+  }
+
+ private:
+  static constexpr int kBytesAhead = 4096;
+
+  void touch_pages(const uint8_t* tiles, int64_t bytes);
+
+  // The pages that have been touched.
+  const uint8_t* begin_ = nullptr;
+  const uint8_t* end_ = nullptr;
+};
 
 // Decodes the values of consecutive rows at one place in K.
 void read_rows(const InstructionSet& set, const BlockValues& values, int64_t first_row, int rows,
@@ -60,7 +75,13 @@ class PanelFactors {
   float* storage_;
   uint8_t* staging_;
   // Neighbouring tiles mostly lie in one block, whose values are then read once.
-  using Place = std::array<int64_t, 3>;
+  struct Place {
+    int block = 0;
+    int64_t begin = 0;
+    int depth = 0;
+
+    bool operator==(const Place&) const = default;
+  };
   std::array<Place, kMostTiles> held_{};
 };
 

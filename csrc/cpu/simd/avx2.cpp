@@ -4,7 +4,6 @@
 
 CK_BEGIN_TARGET("avx2,fma,f16c")
 
-#include "cpu/simd/avx2_one_row.h"
 #include "cpu/simd/float32.h"
 
 namespace torch_ck::cpu {
@@ -14,6 +13,9 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Ints = int32_t __attribute__((vector_size(32)));
   using Halves = int16_t __attribute__((vector_size(32)));
+  using Bytes = uint8_t __attribute__((vector_size(32)));
+  using ByteSums = uint16_t __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
   // __m256i and __m128i without the attribute that templates would drop.
   using Bits = long long __attribute__((vector_size(32)));
   using HalfBits = long long __attribute__((vector_size(16)));
@@ -64,8 +66,44 @@ struct Avx2 {
             swap_middle_quarters(_mm256_unpackhi_epi32(high01, high23))};
   }
 
-  CK_INLINE static Halves byte_times_128(Halves pairs, int byte) {
-    const auto factors = splat<Halves>(static_cast<int16_t>(128 << (8 * byte)));
+  CK_INLINE static Halves split_halves(Ints words) {
+    const Bytes order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
+                         0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return swap_middle_quarters(_mm256_shuffle_epi8(as<Bits>(words), as<Bits>(order)));
+  }
+
+  template <typename Vector>
+  CK_INLINE static Vector pinned(Vector value) {
+    asm("" : "+v"(value));
+    return value;
+  }
+
+  CK_INLINE static Ints repeat(const void* words) {
+    return as<Ints>(_mm256_broadcastsi128_si256(load<HalfBits>(words)));
+  }
+
+  CK_INLINE static std::array<Floats, 4> spread(Floats values) {
+    values = _mm256_permutevar8x32_ps(values, as<Bits>(Ints{0, 2, 4, 6, 1, 3, 5, 7}));
+    return {_mm256_permute_ps(values, 0x00), _mm256_permute_ps(values, 0x55),
+            _mm256_permute_ps(values, 0xAA), _mm256_permute_ps(values, 0xFF)};
+  }
+
+  CK_INLINE static Bytes look_up(const std::array<uint8_t, 16>& table, Bytes indices) {
+    return as<Bytes>(_mm256_shuffle_epi8(as<Bits>(repeat(&table)), as<Bits>(indices)));
+  }
+
+  CK_INLINE static ByteSums add_bytes(ByteSums sums, Bytes codes, Bytes digits) {
+    return sums + as<ByteSums>(_mm256_maddubs_epi16(as<Bits>(codes), as<Bits>(digits)));
+  }
+
+  // 2^15 fits 16 bits only as a negative number.
+  CK_INLINE static Ints add_shifted(Ints total, ByteSums sums, int shift) {
+    const auto factor = as<Bits>(splat<Halves>(static_cast<int16_t>(-(1 << shift))));
+    return as<Ints>(as<Words>(total) - as<Words>(_mm256_madd_epi16(as<Bits>(sums), factor)));
+  }
+
+  CK_INLINE static Halves byte_times(int factor, Halves pairs, int byte) {
+    const auto factors = splat<Halves>(static_cast<int16_t>(factor << (8 * byte)));
     return as<Halves>(_mm256_maddubs_epi16(as<Bits>(factors), as<Bits>(pairs)));
   }
 
@@ -120,39 +158,9 @@ struct Avx2 {
     most = _mm_max_epi32(most, _mm_srli_si128(most, 8));
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_si128(most, 4)));
   }
-
-  // Reorders 2 * kLanes words so that the even ones come first.
-  CK_INLINE static void deinterleave(Word* words) {
-    const auto low = load<Floats>(words);
-    const auto high = load<Floats>(words + kLanes);
-    const Floats even = _mm256_shuffle_ps(low, high, _MM_SHUFFLE(2, 0, 2, 0));
-    const Floats odd = _mm256_shuffle_ps(low, high, _MM_SHUFFLE(3, 1, 3, 1));
-    store(words, swap_middle_quarters(as<Bits>(even)));
-    store(words + kLanes, swap_middle_quarters(as<Bits>(odd)));
-  }
-
-  template <typename Mask>
-  CK_INLINE static bool any_byte(Mask mask) {
-    return _mm256_movemask_epi8(as<Bits>(mask)) != 0;
-  }
-
-  // Lane i is the sum of vector i's lanes. Blends, because horizontal adds are slow on Zen.
-  CK_INLINE static Floats sum_each(const std::array<Floats, kLanes>& v) {
-    std::array<Floats, 4> pairs;
-    CK_UNROLL for (size_t i = 0; i < 4; ++i) {
-      const Floats crossed = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0x55);
-      pairs[i] = _mm256_blend_ps(v[2 * i], v[2 * i + 1], 0xAA) + _mm256_permute_ps(crossed, 0xB1);
-    }
-    const Floats low =
-        _mm256_blend_ps(pairs[0], pairs[1], 0xCC) + _mm256_shuffle_ps(pairs[0], pairs[1], 0x4E);
-    const Floats high =
-        _mm256_blend_ps(pairs[2], pairs[3], 0xCC) + _mm256_shuffle_ps(pairs[2], pairs[3], 0x4E);
-    return _mm256_blend_ps(low, high, 0xF0) + _mm256_permute2f128_ps(low, high, 0x21);
-  }
 };
 
-constexpr InstructionSet kAvx2 =
-    instruction_set_of<Avx2>("avx2", nullptr, nullptr, &OneRowKernels<Avx2>::kTable);
+constexpr InstructionSet kAvx2 = instruction_set_of<Avx2>("avx2");
 
 }  // namespace
 }  // namespace torch_ck::cpu

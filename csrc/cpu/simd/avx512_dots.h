@@ -40,7 +40,7 @@ template <int kWordsOfQuarter>
 struct WordDecoder {
   static constexpr int kWords = kWordsOfQuarter;
   static constexpr float kGain = 1.0F;
-  static constexpr bool kStreams = true;
+  static constexpr bool kTakesHalves = false;
 
   CK_INLINE static auto quarters(const uint8_t* rows) { return Avx512::transpose_words(rows); }
 };
@@ -60,7 +60,8 @@ struct BytePairs : WordDecoder<2> {
         alone_high(_mm512_set1_epi8(static_cast<char>(lookup.sign_alone >> 8))) {}
 
   // The low 8 bytes of each 128 bits, and the high 8.
-  [[nodiscard]] CK_INLINE std::array<Bits, 2> convert(Bits codes) const {
+  [[nodiscard]] CK_INLINE std::array<Bits, 2> in_order(Ints raw) const {
+    const auto codes = as<Bits>(raw);
     const Bits sign = _mm512_set1_epi8(INT8_MIN);
     const Bits index = kTwosComplement ? _mm512_abs_epi8(codes) : codes;
     Bits lows = _mm512_permutex2var_epi8(low[0], index, low[1]);
@@ -75,7 +76,7 @@ struct BytePairs : WordDecoder<2> {
   }
 
   [[nodiscard]] CK_INLINE std::array<Bits, 2> words(Ints raw) const {
-    return convert(vpshufb(as<Bits>(raw), {0, 2, 4, 6, 1, 3, 5, 7}));
+    return in_order(as<Ints>(vpshufb(as<Bits>(raw), {0, 2, 4, 6, 1, 3, 5, 7})));
   }
 };
 
@@ -155,8 +156,11 @@ struct Bfloat16Dot {
     }
   }
 
-  static void pack(const uint8_t* row, Format format, int depth, Format weights, Word* words) {
-    const bool interleave = bits_of(weights) == 4;
+  static void pack(const Activations& activations, Word* words) {
+    const uint8_t* row = activations.data;
+    const Format format = activations.format;
+    const int depth = activations.depth;
+    const bool interleave = bits_of(activations.weights) == 4;
     const auto put = [&](int64_t k, Bits values) {
       store(words + k / 2, interleave ? vpshufb(values, {0, 4, 1, 5, 2, 6, 3, 7}) : values);
     };
@@ -167,7 +171,7 @@ struct Bfloat16Dot {
         const Bits order = {0, 4, 1, 5, 2, 6, 3, 7};
         for (int64_t k = 0; k < depth; k += 64) {
           const Bits codes = _mm512_permutexvar_epi64(order, load_bytes(row + k, depth - k));
-          const std::array<Bits, 2> values = decoder.convert(codes);
+          const std::array<Bits, 2> values = decoder.in_order(as<Ints>(codes));
           put(k, values[0]);
           put(k + 32, values[1]);
         }
@@ -216,13 +220,19 @@ struct Int8Dot {
   CK_INLINE static Floats finish(Sums sums) { return __builtin_convertvector(sums, Floats); }
 
   template <typename Body>
+  CK_INLINE static void with_byte_decoder(Format /*format*/, Body body) {
+    body(Decoder{});
+  }
+
+  template <typename Body>
   CK_INLINE static void with_decoder(const Tiles& /*tiles*/, Body body) {
     body(Decoder{});
   }
 
-  static void pack(const uint8_t* row, Format /*format*/, int depth, Format /*weights*/,
-                   Word* words) {
-    for (int k = 0; k < depth; k += 64) store(words + k / kPerWord, load_bytes(row + k, depth - k));
+  static void pack(const Activations& row, Word* words) {
+    for (int k = 0; k < row.depth; k += 64) {
+      store(words + k / kPerWord, load_bytes(row.data + k, row.depth - k));
+    }
   }
 };
 

@@ -8,6 +8,7 @@ namespace torch_ck::cpu::avx512 {
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Halves = int16_t __attribute__((vector_size(64)));
+using Bytes = uint8_t __attribute__((vector_size(64)));
 // __m512i and its parts, without the attribute that templates would drop.
 using Bits = long long __attribute__((vector_size(64)));
 using HalfBits = long long __attribute__((vector_size(32)));
@@ -37,6 +38,8 @@ struct Avx512 {
   using Floats = avx512::Floats;
   using Ints = avx512::Ints;
   using Halves = avx512::Halves;
+  using Bytes = avx512::Bytes;
+  using ByteSums = uint32_t __attribute__((vector_size(64)));
 
   static constexpr int kLanes = 16;
   static constexpr int kTileHeight = 6;
@@ -59,17 +62,50 @@ struct Avx512 {
             vpermt2d(top23, join, bottom23), vpermt2d(top23, join + 8, bottom23)};
   }
 
-  CK_INLINE static std::array<Halves, 4> transpose_halves(const uint8_t* rows) {
+  CK_INLINE static Halves split_halves(Ints words) {
     const Halves evens_first = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    const std::array<Ints, 4> words = transpose_words(rows);
-    std::array<Halves, 4> out;
-    CK_UNROLL for (int j = 0; j < 4; ++j) out[j] = vpermw(evens_first, as<Halves>(words[j]));
+    return vpermw(evens_first, as<Halves>(words));
+  }
+
+  CK_INLINE static std::array<Halves, 4> transpose_halves(const uint8_t* rows) {
+    const std::array<Ints, 4> r = transpose_words(rows);
+    return {split_halves(r[0]), split_halves(r[1]), split_halves(r[2]), split_halves(r[3])};
+  }
+
+  template <typename Vector>
+  CK_INLINE static Vector pinned(Vector value) {
+    asm("" : "+v"(value));
+    return value;
+  }
+
+  CK_INLINE static Ints repeat(const void* words) {
+    return as<Ints>(_mm512_broadcast_i32x4(load<QuarterBits>(words)));
+  }
+
+  CK_INLINE static std::array<Floats, 4> spread(Floats values) {
+    const Ints pick = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
+    std::array<Floats, 4> out;
+    CK_UNROLL for (int i = 0; i < 4; ++i) {
+      out[i] = _mm512_permutexvar_ps(as<Bits>(pick + 4 * i), values);
+    }
     return out;
   }
 
-  CK_INLINE static Halves byte_times_128(Halves pairs, int byte) {
-    const auto factors = splat<Halves>(static_cast<int16_t>(128 << (8 * byte)));
+  CK_INLINE static Bytes look_up(const std::array<uint8_t, 16>& table, Bytes indices) {
+    return as<Bytes>(_mm512_shuffle_epi8(as<Bits>(repeat(&table)), as<Bits>(indices)));
+  }
+
+  CK_INLINE static ByteSums add_bytes(ByteSums sums, Bytes codes, Bytes digits) {
+    return as<ByteSums>(_mm512_dpbusd_epi32(as<Bits>(sums), as<Bits>(codes), as<Bits>(digits)));
+  }
+
+  CK_INLINE static Ints add_shifted(Ints total, ByteSums sums, int shift) {
+    return as<Ints>(as<ByteSums>(total) + (sums << shift));
+  }
+
+  CK_INLINE static Halves byte_times(int factor, Halves pairs, int byte) {
+    const auto factors = splat<Halves>(static_cast<int16_t>(factor << (8 * byte)));
     return as<Halves>(_mm512_maddubs_epi16(as<Bits>(factors), as<Bits>(pairs)));
   }
 

@@ -2,7 +2,7 @@
 //
 // A decoder reads a tile in two steps. quarters() transposes, so that vector j holds bytes 4j to
 // 4j + 3 of each row. words() turns one such vector into vectors with one row to a lane. They are
-// the true values divided by kGain. kStreams tells whether stream() is compiled for it.
+// the true values divided by kGain.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -43,8 +43,11 @@ template <typename Simd, Format kFormat>
 CK_INLINE typename Simd::Floats byte_as_float(typename Simd::Ints code) {
   using Floats = typename Simd::Floats;
   if constexpr (kFormat == Format::kE8M0) {
-    // The mantissa's top bit makes code 0 the subnormal 2^-127, and code 255 NaN.
-    return as<Floats>(code << 23 | (((code == 0) | (code == 0xFF)) & (1 << 22)));
+    // Code 0 is the subnormal 2^-127. Code 255 comes out infinite, which times zero is NaN.
+    const auto least = splat<typename Simd::Ints>(1 << 22);
+    const auto bits = code << 23;
+    const auto power = as<Floats>(bits > least ? bits : least);
+    return Simd::fma(power, Floats{}, power);
   } else {
     return __builtin_convertvector(code, Floats);
   }
@@ -77,11 +80,11 @@ struct FloatDecoder {
 
   static constexpr int kWords = 32 / bits_of(kFormat);
   static constexpr float kGain = gain_over_float16(kFormat);
-  static constexpr bool kStreams =
-      is_fp8(kFormat) || kFormat == Format::kInt8 || kFormat == Format::kFp4;
+  static constexpr bool kTakesHalves =
+      is_fp8(kFormat) || kFormat == Format::kFp4 || kFormat == Format::kFloat16;
 
   CK_INLINE static auto quarters(const uint8_t* rows) {
-    if constexpr (is_fp8(kFormat) || kFormat == Format::kFp4 || kFormat == Format::kFloat16) {
+    if constexpr (kTakesHalves) {
       return Simd::transpose_halves(rows);
     } else {
       return Simd::transpose_words(rows);
@@ -94,7 +97,7 @@ struct FloatDecoder {
     CK_UNROLL for (int i = 0; i < kWords / 2; ++i) {
       Halves halves = raw;
       if constexpr (is_fp8(kFormat)) {
-        halves = fp8_as_float16<kFormat>(Simd::byte_times_128(raw, i));
+        halves = fp8_as_float16<kFormat>(Simd::byte_times(128, raw, i));
       } else if constexpr (kFormat == Format::kFp4) {
         halves = ((raw << (12 - 4 * i)) >> 3) & (INT16_MIN | 0x0E00);
       }
@@ -130,7 +133,6 @@ struct FloatDecoder<Simd, Format::kInt4> {
 
   static constexpr int kWords = 8;
   static constexpr float kGain = 1.0F;
-  static constexpr bool kStreams = true;
 
   std::array<Floats, 4> offsets;
 
@@ -148,8 +150,9 @@ struct FloatDecoder<Simd, Format::kInt4> {
     std::array<Floats, kWords> values;
     CK_UNROLL for (int i = 0; i < kWords; ++i) {
       const int nibble = i % 4;
-      const Ints bits = (i < 4 ? raw : raw >> 16) & (15 << (4 * nibble));
-      values[i] = as<Floats>(bits | anchor(nibble)) - offsets[nibble];
+      // Under sixteen ones, a single mask leaves both the nibble and its exponent.
+      const Ints bits = (i < 4 ? raw : raw >> 16) | ~0xFFFF;
+      values[i] = as<Floats>(bits & (anchor(nibble) | 15 << (4 * nibble))) - offsets[nibble];
     }
     return values;
   }

@@ -4,6 +4,7 @@
 #include "cpu/simd/decode.h"
 #include "cpu/simd/mhc.h"
 #include "cpu/simd/microkernels.h"
+#include "cpu/simd/one_row_nibbles.h"
 #include "cpu/simd/rows.h"
 
 namespace torch_ck::cpu {
@@ -26,10 +27,12 @@ struct FloatDot {
     return Simd::fma(as<Sums>(a), as<Sums>(b), sums);
   }
 
-  static void pack(const uint8_t* row, Format format, int depth, Format /*weights*/, Word* words) {
-    auto* values = reinterpret_cast<float*>(words);
-    RowKernels<Simd>::widen(row, format, depth, values);
-    std::fill(values + depth, values + round_up(depth, kPackedMultiple), 0.0F);
+  static constexpr auto pack = RowKernels<Simd>::pack;
+
+  template <typename Body>
+  CK_INLINE static void with_byte_decoder(Format format, Body body) {
+    with_format<kE4M3, kE4M3Fnuz, kE5M2, kE5M2Fnuz, kInt8>(
+        format, [&](auto tag) { body(FloatDecoder<Simd, tag.value>{}); });
   }
 
   template <typename Body>
@@ -42,19 +45,18 @@ struct FloatDot {
 
 template <typename Simd>
 constexpr InstructionSet instruction_set_of(const char* name, const GemmKernels* bfloat16 = nullptr,
-                                            const GemmKernels* int8 = nullptr,
-                                            const GemmKernels* one_row = nullptr) {
+                                            const GemmKernels* int8 = nullptr) {
   using Rows = RowKernels<Simd>;
   return {.name = name,
           .float32 = &Microkernels<FloatDot<Simd>>::kTable,
           .bfloat16 = bfloat16,
           .int8 = int8,
-          .one_row = one_row,
+          .nibbles = &NibbleKernels<Simd>::kTable,
           .mhc = &StripKernels<Simd>::kTable,
           .widen = Rows::widen,
           .finish = Rows::finish,
           .narrow = Rows::narrow,
-          .any_below = Rows::any_below,
+          .any_outside = Rows::any_outside,
           .measure = Rows::measure,
           .encode = Rows::encode};
 }

@@ -4,7 +4,7 @@
 // word of K, and finish() gives floats. It also names its register tile, and has the decoders.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/one_row.h"
 
 namespace torch_ck::cpu {
 
@@ -22,13 +22,6 @@ struct Microkernels {
   template <typename Decoder>
   static constexpr int kChunkDepth = kQuarters * Decoder::kWords * Dot::kPerWord;
 
-  template <typename Decoder>
-  CK_INLINE static void read_zeros(Decoder& decoder, const Tiles& tiles, int k, int lane) {
-    if constexpr (requires { &Decoder::set_zeros; }) {
-      if (tiles.zeros.values != nullptr) decoder.set_zeros(load<Floats>(tiles.zeros.at(k) + lane));
-    }
-  }
-
   CK_INLINE static Ints word_at(const Word* word) { return splat<Ints>(load<int32_t>(word)); }
 
   CK_INLINE static void accumulate(float* sums, Floats group_sums, Floats scales) {
@@ -44,9 +37,13 @@ struct Microkernels {
         const auto quarters = Decoder::quarters(tile + int64_t{lane} * kChunkBytes);
         Word* line = lines + k / Dot::kPerWord * stride + lane;
         CK_UNROLL for (int quarter = 0; quarter < kQuarters; ++quarter) {
-          // A chunk of nibbles can be two groups, of which the second may lie past the end.
-          const int first = k + quarter * kChunkDepth<Decoder> / kQuarters;
-          if (quarter % 2 == 0 && first < depth) read_zeros(decoder, tiles, first, lane);
+          if constexpr (requires { &Decoder::set_zeros; }) {
+            // A chunk of nibbles can be two groups, of which the second may lie past the end.
+            const int first = k + quarter * kChunkDepth<Decoder> / kQuarters;
+            if (quarter % 2 == 0 && first < depth && tiles.zeros.values != nullptr) {
+              decoder.set_zeros(load<Floats>(tiles.zeros.at(first) + lane));
+            }
+          }
           const auto words = decoder.words(quarters[quarter]);
           CK_UNROLL for (int word = 0; word < Decoder::kWords; ++word, line += stride) {
             if constexpr (Decoder::kGain == 1.0F) {
@@ -73,7 +70,7 @@ struct Microkernels {
                                      const uint8_t* tile, int k, int lane, const Lookahead& next,
                                      int& piece) {
     // Independent sums hide the instruction's latency.
-    constexpr int kChains = kRows == 1 ? 4 : 2;
+    constexpr int kChains = 2;
     constexpr int kChunkWords = kQuarters * Decoder::kWords;
     const int depth = std::min(product.group, product.depth - k);
     std::array<const Word*, kRows> a;
@@ -82,7 +79,7 @@ struct Microkernels {
       const int source = row == 0 ? 0 : std::min(row, product.rows - 1);
       a[row] = product.a + source * product.a_stride + k / Dot::kPerWord;
       sums[row][0] = Dot::start(a[row], depth);
-      CK_UNROLL for (int chain = 1; chain < kChains; ++chain) sums[row][chain] = Sums{};
+      sums[row][1] = Sums{};
     }
     for (int64_t first = 0; first * Dot::kPerWord < depth; first += kChunkWords) {
       next.fetch<kLanes * kChunkBytes>(piece++);
@@ -102,8 +99,7 @@ struct Microkernels {
     const auto b_scales = load<Floats>(product.b_scales.at(k) + lane);
     CK_UNROLL for (int row = 0; row < kRows; ++row) {
       if (row > 0 && row >= product.rows) break;
-      Sums sum = sums[row][0] + sums[row][1];
-      if constexpr (kChains == 4) sum += sums[row][2] + sums[row][3];
+      const Sums sum = sums[row][0] + sums[row][1];
       const bool scaled = product.a_scales.values != nullptr;
       accumulate(product.sums + row * product.sums_stride + lane, Dot::finish(sum) * Decoder::kGain,
                  scaled ? b_scales * product.a_scales.at(k)[row] : b_scales);
@@ -117,7 +113,6 @@ struct Microkernels {
     for (int k = 0; k < product.depth; k += product.group) {
       const uint8_t* tile = tiles.data + int64_t{k / kChunkDepth<Decoder>} * kTileBytes;
       CK_NO_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
-        read_zeros(decoder, tiles, k, lane);
         stream_group<kRows>(decoder, product, tile + int64_t{lane} * kChunkBytes, k, lane, next,
                             piece);
       }
@@ -126,12 +121,13 @@ struct Microkernels {
 
   template <int kRows = Simd::kStreamRows>
   static void stream(const Product& product, const Tiles& tiles, const Lookahead& next) {
-    if constexpr (kRows > 1) {
+    if constexpr (kRows > 2) {
       if (product.rows <= kRows / 2) return stream<kRows / 2>(product, tiles, next);
     }
-    Dot::with_decoder(tiles, [&]<typename Decoder>(Decoder decoder) {
-      if constexpr (Decoder::kStreams) stream_with<kRows>(decoder, product, tiles, next);
-    });
+    if constexpr (kRows > 1) {
+      Dot::with_byte_decoder(
+          tiles.format, [&](auto decoder) { stream_with<kRows>(decoder, product, tiles, next); });
+    }
   }
 
   // Multiplies kRows rows by the panel, and returns the first piece of `next` left to fetch.
@@ -204,7 +200,8 @@ struct Microkernels {
                                          .pack = Dot::pack,
                                          .expand = expand,
                                          .multiply = multiply,
-                                         .stream = stream<>};
+                                         .stream = stream<>,
+                                         .one_row = &OneRowKernels<Dot>::kTable};
 };
 
 }  // namespace torch_ck::cpu

@@ -12,6 +12,9 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Ints = int32_t __attribute__((vector_size(16)));
   using Halves = int16_t __attribute__((vector_size(16)));
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  using ByteSums = Halves;  // what add_bytes() keeps; Ints where an instruction does so
+  using Words = uint32_t __attribute__((vector_size(16)));
 
   static constexpr int kLanes = 4;
   static constexpr int kTileHeight = 2;  // a register tile is this many rows by kTileVectors
@@ -32,21 +35,48 @@ struct Portable {
     return out;
   }
 
-  // The same, with the low 16 bits of each in the vector's low half and the others in its high
-  // half.
-  CK_INLINE static std::array<Halves, 4> transpose_halves(const uint8_t* rows) {
-    const std::array<Ints, 4> words = transpose_words(rows);
-    std::array<Halves, 4> out;
-    CK_UNROLL for (int j = 0; j < 4; ++j) {
-      const auto h = as<Halves>(words[j]);
-      out[j] = Halves{h[0], h[2], h[4], h[6], h[1], h[3], h[5], h[7]};
-    }
-    return out;
+  // The low 16 bits of each lane go to the vector's low half, and the others to its high half.
+  CK_INLINE static Halves split_halves(Ints words) {
+    const auto h = as<Halves>(words);
+    return Halves{h[0], h[2], h[4], h[6], h[1], h[3], h[5], h[7]};
   }
 
-  // The signed byte 0 or 1 of each lane, times 128.
-  CK_INLINE static Halves byte_times_128(Halves pairs, int byte) {
-    return ((byte == 0 ? pairs << 8 : pairs) >> 1) & ~0x7F;
+  // split_halves() of each of transpose_words().
+  CK_INLINE static std::array<Halves, 4> transpose_halves(const uint8_t* rows) {
+    const std::array<Ints, 4> r = transpose_words(rows);
+    return {split_halves(r[0]), split_halves(r[1]), split_halves(r[2]), split_halves(r[3])};
+  }
+
+  // Where it pays, keeps the compiler from loading a value again or computing it in another order.
+  template <typename Vector>
+  CK_INLINE static Vector pinned(Vector value) {
+    return value;
+  }
+
+  // Four words, in each 128 bits.
+  CK_INLINE static Ints repeat(const void* words) { return load<Ints>(words); }
+
+  // Each lane in turn, four times over.
+  CK_INLINE static std::array<Floats, 4> spread(Floats v) {
+    return {splat<Floats>(v[0]), splat<Floats>(v[1]), splat<Floats>(v[2]), splat<Floats>(v[3])};
+  }
+
+  // Adds the products of small unsigned codes with signed digits, each within its own 32 bits.
+  CK_INLINE static ByteSums add_bytes(ByteSums sums, Bytes codes, Bytes digits) {
+    const auto left = as<Halves>(codes);
+    const auto right = as<Halves>(digits);
+    return sums + (left & 0xFF) * byte_times(1, right, 0) + (left >> 8) * (right >> 8);
+  }
+
+  // The total may wrap around.
+  CK_INLINE static Ints add_shifted(Ints total, ByteSums sums, int shift) {
+    const Ints sum = ((as<Ints>(sums) << 16) >> 16) + (as<Ints>(sums) >> 16);
+    return as<Ints>(as<Words>(total) + (as<Words>(sum) << shift));
+  }
+
+  // The signed byte 0 or 1 of each lane, times a power of two up to 128.
+  CK_INLINE static Halves byte_times(int factor, Halves pairs, int byte) {
+    return ((byte == 0 ? pairs << 8 : pairs) >> 8) * static_cast<int16_t>(factor);
   }
 
   // The float16 in the top of each lane.

@@ -38,6 +38,12 @@ struct RowKernels {
     for (int i = whole; i < count; ++i) values[i] = decode(format, load_code(codes, format, i));
   }
 
+  static void pack(const Activations& row, Word* words) {
+    auto* values = reinterpret_cast<float*>(words);
+    widen(row.data, row.format, row.depth, values);
+    std::fill(values + row.depth, values + round_up(row.depth, kPackedMultiple), 0.0F);
+  }
+
   static void finish(float* sums, const float* scales, const float* bias, int count) {
     for (int i = 0; i < count; ++i) sums[i] = torch_ck::finish(sums[i], {scales[i], bias[i]});
   }
@@ -61,13 +67,22 @@ struct RowKernels {
     for (int i = whole; i < count; ++i) row.store(0, i, sums[i]);
   }
 
-  static bool any_below(const uint8_t* row, int64_t count, uint16_t limit) {
-    // Subtracting one takes zero to the top of the range.
-    uint16_t least = UINT16_MAX;
-    for (int64_t i = 0; i < count; ++i) {
-      least = std::min<uint16_t>(least, (load<uint16_t>(row + 2 * i) & 0x7FFF) - 1);
+  static bool any_outside(const uint8_t* row, Format format, int count, uint32_t low,
+                          uint32_t high) {
+    constexpr int kBatch = 512;
+    uint32_t least = UINT32_MAX;
+    uint32_t most = 0;
+    std::array<float, kBatch> values;
+    for (int64_t first = 0; first < count; first += kBatch) {
+      const auto batch = static_cast<int>(std::min<int64_t>(count - first, kBatch));
+      widen(row + bytes_of(format, first), format, batch, values.data());
+      for (int i = 0; i < batch; ++i) {
+        const uint32_t magnitude = as<uint32_t>(values[i]) & INT32_MAX;
+        least = std::min(least, magnitude - 1);  // which takes zero to the top of the range
+        most = std::max(most, magnitude);
+      }
     }
-    return least < limit - 1;
+    return least < low - 1 || most > high;
   }
 
   static void measure(const Segment& segment, uint32_t* largest) {
