@@ -29,6 +29,12 @@ CHECKED_COLUMNS = 128
 
 # Weights, and the calls to time on copies of them.
 Entry = tuple[Sequence[Tensor], Sequence[Callable[..., Tensor]]]
+# PyTorch's reductions over int64 words. The fastest gives the time to read them.
+READS: dict[str, Callable[[Tensor], Tensor]] = {
+    "int64 sum": torch.sum,
+    "float32 sum": lambda words: words.view(torch.float32).sum(),
+    "int32 max": lambda words: words.view(torch.int32).max(),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,12 +158,7 @@ def bound_to(contender: Contender, inputs: Sequence[Tensor]) -> Entry:
 
 
 def reading(size: int) -> Entry:
-    """PyTorch's reductions over that many bytes, of which the fastest counts."""
-    return [torch.zeros(size // 8, dtype=torch.int64)], [
-        torch.sum,
-        lambda w: w.view(torch.float32).sum(),
-        lambda w: w.view(torch.int32).max(),
-    ]
+    return [torch.zeros(size // 8, dtype=torch.int64)], list(READS.values())
 
 
 class Bench:

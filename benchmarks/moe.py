@@ -15,6 +15,7 @@ from typing import Any
 
 import timing
 import torch
+from cpu import READS
 from torch import Tensor
 
 import torch_ck
@@ -148,11 +149,14 @@ def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> dic
         contenders[name] = timing.Contender(lambda i, call=call: call(*routings[i]), count)
     read = statistics.mean(len(ids.unique()) for ids, _ in routings) * layer.expert_bytes
     if device.type == "cpu":
-        words = layer.weights[0].view(torch.uint8).flatten().view(torch.float32)
-        parts = words.split(min(int(read) // 4, len(words)))[:-1] or [words]
-        contenders["floor"] = timing.Contender(lambda i: parts[i].max(), len(parts))
+        words = layer.weights[0].view(torch.uint8).flatten().view(torch.int64)
+        parts = words.split(min(int(read) // 8, len(words)))[:-1] or [words]
+        for name, reduce in READS.items():
+            contenders[name] = timing.Contender(lambda i, f=reduce: f(parts[i]), len(parts))
     replays = {name: timing.Replay(each, device, 1e-3) for name, each in contenders.items()}
     times = timing.device_microseconds(replays, device, 7)
+    if device.type == "cpu":
+        times["floor"] = min(map(times.pop, READS)) * read / parts[0].nbytes
     operations = 6 * tokens * mixture.choices * mixture.hidden * mixture.inner
     rate = limits[1] if layer.quantizes else limits[1] / 2
     return {"floor": max(read / limits[0], operations / rate) / 1e6} | times
