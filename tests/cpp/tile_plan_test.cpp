@@ -103,6 +103,20 @@ TEST(TilePlan, ScalesChooseTheRecipe) {
   EXPECT_EQ(recipe_for(problem, kMi355), Recipe::kGeneral);
 }
 
+TEST(TilePlan, NvidiaDecodesGroupsOf16AndNibbles) {
+  GemmProblem problem = gemm(16, 4096, 4096, Format::kFp4, Format::kFp4);
+  problem.a_scale = problem.b_scale = scale(0, 5, Format::kE8M0);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4A8Fine);
+  EXPECT_EQ(recipe_for(problem, kMi300), Recipe::kGeneral);
+  problem.a_scale = problem.b_scale = scale(0, 4, Format::kE4M3);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kNvFp4A8);
+  problem.a_scale.format = Format::kBFloat16;  // its products would be rounded
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW4A8Finest);
+  problem = gemm(16, 4096, 4096, Format::kFloat16, Format::kInt8);
+  problem.b_scale = scale(0, 4, Format::kBFloat16);
+  EXPECT_EQ(recipe_for(problem, kH100), Recipe::kW8F16Finest);
+}
+
 TEST(TilePlan, OnlyE8M0ScalesAreFoldedIntoFp4) {
   GemmProblem problem = gemm(16, 4096, 4096, Format::kBFloat16, Format::kFp4);
   problem.b_scale = scale(0, 5, Format::kE8M0);
@@ -209,6 +223,12 @@ TEST(TilePlan, TileAndSplitFollowTheShape) {
   EXPECT_EQ(shape_of(kMi300.architecture, prefill.kernel).n(), 256);
   EXPECT_EQ(prefill.workspace_bytes(), 0U);
   EXPECT_GT(plan_tiles(gemm(1, 64, 1 << 20), kH100).slices, 16);
+}
+
+TEST(TilePlan, NvidiaDecodesFewColumnsInFewSlices) {
+  const TilePlan plan = plan_tiles(gemm(1, 576, 7168), kH100);
+  EXPECT_EQ(plan.kernel.tile, Tile::kNarrow);
+  EXPECT_LE(plan.slices, 16);
 }
 
 bool is_pipelined(const GemmProblem& problem, const DeviceInfo& device) {

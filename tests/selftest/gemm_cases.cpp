@@ -85,6 +85,8 @@ class CaseList {
       return formats;
     };
     a_formats_ = formats_of(traits.activation_bits);
+    if (traits.takes_nibbles(device_.architecture))
+      a_formats_.insert(a_formats_.end(), {kInt4, kFp4});
     b_formats_ = formats_of(traits.weight_bits);
     group_shift_ = std::countr_zero(static_cast<unsigned>(traits.group));
     // The pipeline takes whole 16-byte chunks of weights.
@@ -159,6 +161,7 @@ class CaseList {
                                   .data = Data::kExtremeWeightScales,
                                   .kernel = kernel_});
       }
+      if (traits.takes_nibbles(device_.architecture)) add_folded_tokens();
     } else if (traits.scaling == Scaling::kFolded) {
       // A wave's 32 rows share a scale, as one unusual scale changes the method for them all.
       add_case("gemm", GemmSpec{.m = 16,
@@ -177,6 +180,24 @@ class CaseList {
     add({.m = 16, .n = 16, .k = 128, .data = Data::kNonFiniteCodes},
         e5m2_or(a_formats_, next_a_format()), e5m2_or(b_formats_, next_b_format()));
     add(batch_invariant({.m = shape_of(device_.architecture, *kernel_).m + 3, .n = 16, .k = 256}));
+  }
+
+  // NVFP4 on both sides, which few draws come to.
+  void add_folded_tokens() {
+    for (const Data data : {Data::kIntegers, Data::kGaussian, Data::kSpecialScales}) {
+      for (const Format format : {kFp4, kInt4}) {
+        add_case("gemm", GemmSpec{.m = 19,
+                                  .n = 40,
+                                  .k = 608,
+                                  .a = {.format = format},
+                                  .b = {.format = kFp4},
+                                  .a_scale = ValuesSpec{kE4M3, 0, 4, format == kInt4},
+                                  .b_scale = ValuesSpec{kE4M3, 0, 4},
+                                  .split_k = 2,
+                                  .data = data,
+                                  .kernel = kernel_});
+      }
+    }
   }
 
   // The order of tiles, the panels and the reduction do not depend on the recipe.

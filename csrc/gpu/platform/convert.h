@@ -20,6 +20,15 @@
 
 #ifdef __HIP__
 #include "gpu/platform/amd/convert.h"
+
+namespace torch_ck::gpu {  // NVIDIA's alone
+template <Math kMath, typename Use>
+CK_DEVICE void with_computing_widener(Format format, Use use);
+template <int kWords>
+CK_DEVICE Words<kWords> part_groups(const Words<kWords>& codes);
+template <Math kMath>
+CK_DEVICE Words<4> times(Words<4> pairs, uint32_t factors);
+}  // namespace torch_ck::gpu
 #else
 #include "gpu/platform/nvidia/convert.h"
 

@@ -10,7 +10,7 @@
 //   device_load(address), device_exchange(address, value)
 //                                atomic on 64 bits, for the whole GPU
 //
-// The functions declared here are one vendor's alone. Both compilers must parse both main loops.
+// The functions declared here are one vendor's alone. Both compilers must parse every main loop.
 #pragma once
 
 #ifdef __HIP__
@@ -23,6 +23,14 @@ __attribute__((device)) void cp_async_commit_group();
 template <int kPending>
 __attribute__((device)) void cp_async_wait_group();
 __attribute__((device)) Words<4> ldmatrix_x4(const void* chunk);
+__attribute__((device)) uint32_t shared_offset(const void* pointer);
+__attribute__((device)) void wave_barrier();
+__attribute__((device)) void barrier_init(uint64_t& barrier, int threads);
+__attribute__((device)) void barrier_invalidate(uint64_t& barrier);
+__attribute__((device)) void barrier_arrive(uint64_t& barrier);
+__attribute__((device)) void barrier_wait(uint64_t& barrier, uint32_t parity);
+__attribute__((device)) void fence_schedule();
+__attribute__((device)) void read_again(const Chunk& chunk, float (&values)[4]);
 }  // namespace torch_ck::gpu
 #else
 #include "gpu/platform/nvidia/memory.h"

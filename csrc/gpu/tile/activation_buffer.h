@@ -32,9 +32,16 @@ struct ActivationBuffer {
     // The swizzle repeats every 16 tokens, which lets the loads of a thread share one address.
     const int swizzled =
         Lanes::swizzle<kTokenChunks>(token(kTokenStep % 16 == 0 ? 0 : load), place());
-    write_chunk(chunks[token(load)][swizzled], C::kShufflesNibbles ? in_nibble_order(chunk)
-                                               : C::kWidensToFp8   ? in_lookup_order(chunk)
-                                                                   : chunk);
+    const Chunk ordered = C::kShufflesNibbles ? in_nibble_order(chunk)
+                          : C::kWidensToFp8   ? in_lookup_order(chunk)
+                                              : chunk;
+    if constexpr (C::kStepGroups == 1) {
+      write_chunk(chunks[token(load)][swizzled], ordered);
+    } else {  // half h of a step's chunk c becomes half c / 2 of its chunk c % 2 + 2 h
+      auto* halves = reinterpret_cast<Words<2>*>(&chunks[token(load)][swizzled & ~2]);
+      halves[place() / 2 % 2] = ordered.part<2>(0);
+      halves[place() / 2 % 2 + 4] = ordered.part<2>(1);
+    }
   }
 
   // Part `index` of what a lane multiplies in the stage, for fragment `fm` of the tokens.

@@ -7,19 +7,25 @@
 #include "gpu/tile/general.h"
 #include "gpu/tile/pipelined/interleaved.h"
 #include "gpu/tile/pipelined/multistage.h"
+#include "gpu/tile/pipelined/widening.h"
 #include "gpu/tile/reduce.h"
 #include "gpu/tile/scheduler.h"
 
 namespace torch_ck::gpu::tile {
 
-template <typename C, bool kIsPipelined>
-using TunedLoop = std::conditional_t<
-    !kIsPipelined, DoubleBufferedLoop<C>,
-    std::conditional_t<is_nvidia(kArchitecture), MultistageLoop<C>, InterleavedLoop<C>>>;
+template <Recipe kRecipe, TileShape kShape>
+inline constexpr bool kWidensOnce = widens_once(kArchitecture, kRecipe, kShape);
+
+template <Recipe kRecipe, TileShape kShape, typename C = Config<kRecipe, kShape>>
+using PipelinedLoop = std::conditional_t<
+    !is_nvidia(kArchitecture), InterleavedLoop<C>,
+    std::conditional_t<kWidensOnce<kRecipe, kShape>, WideningLoop<C>, MultistageLoop<C>>>;
 
 template <Recipe kRecipe, TileShape kShape>
-using MainLoop = std::conditional_t<kRecipe == Recipe::kGeneral, GeneralLoop<kShape>,
-                                    TunedLoop<Config<kRecipe, kShape>, kShape.is_pipelined()>>;
+using MainLoop =
+    std::conditional_t<kRecipe == Recipe::kGeneral, GeneralLoop<kShape>,
+                       std::conditional_t<kShape.is_pipelined(), PipelinedLoop<kRecipe, kShape>,
+                                          DoubleBufferedLoop<Config<kRecipe, kShape>>>>;
 
 template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_task(const Schedule& schedule, const Task& task) {
@@ -52,7 +58,14 @@ template <Recipe kRecipe, TileShape kShape>
 CK_DEVICE void run_tasks(const Schedule& schedule) {
   Task task = Scheduler<kShape>::dense_task(arguments_in_place(schedule).job.panel);
   uint32_t index = block_id_x();
-  if (arguments_in_place(schedule).blocks == 0) goto run;
+  if (arguments_in_place(schedule).blocks == 0) {
+    if constexpr (kArchitecture == Architecture::kSm90 && kShape.m <= 16) {
+      const auto& [problem, panel] = schedule.job;
+      MainLoop<kRecipe, kShape>::prefetch(
+          problem, work_of(problem, panel, task.tile, task.slice, kShape.m, kShape.n()));
+    }
+    goto run;
+  }
   wait_for_prior_kernel();
 find:
   if (!Scheduler<kShape>::find_task(arguments_in_place(schedule), index, task)) return;

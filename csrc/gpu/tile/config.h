@@ -9,8 +9,11 @@ namespace torch_ck::gpu::tile {
 
 template <Recipe kRecipe, TileShape kShape>
 struct Config {
-  static constexpr Math kMath = traits_of(kRecipe).math;
   static constexpr Scaling kScaling = traits_of(kRecipe).scaling;
+  static constexpr bool kTakesNibbles = traits_of(kRecipe).takes_nibbles(kArchitecture);
+  // Either type holds every narrow format, and NVIDIA gets to float16 in fewer instructions.
+  static constexpr Math kMath =
+      kTakesNibbles && kScaling != Scaling::kFolded ? Math::kFloat16 : traits_of(kRecipe).math;
   static constexpr int kMathBits = bits_of(kMath);
   static constexpr int kWeightBits = traits_of(kRecipe).weight_bits;
   static constexpr int kActivationBits = traits_of(kRecipe).activation_bits;
@@ -44,10 +47,11 @@ struct Config {
   static constexpr int kDepth = kShape.depth;
   static constexpr int kTileK = kShape.k();
 
-  // A step is the stretch of K that is summed before scales apply.
+  // A step is the stretch of K that is summed before scales apply, or two such groups of 16.
   static constexpr int kGroup = lesser(kDepth, traits_of(kRecipe).group);
   static constexpr bool kMicroscaled = traits_of(kRecipe).is_microscaled();
-  static constexpr int kStep = kMicroscaled ? lesser(kDepth, kBlockK) : kGroup;
+  static constexpr int kStep = kMicroscaled ? lesser(kDepth, kBlockK) : greater(kGroup, 32);
+  static constexpr int kStepGroups = kMicroscaled ? 1 : kStep / kGroup;
   static constexpr int kSteps = kDepth / kStep;
 
   // A fragment is a lane's share of a step, for one column or token. It is loaded in pieces of 16

@@ -97,16 +97,21 @@ double estimated_cycles(const GemmProblem& problem, int m, const DeviceInfo& dev
       .stage_bytes = (n * weight_bytes + shape.m * activation_bytes) * k,
       .stage_products = shape.m * n * k * product,
       .stage_widened = bits_of(traits.math) == 16 ? n * k : 0};
-  const double processing = shape.is_pipelined()
-                                ? cycles_of(load, costs.pipelined, shape, traits.scaling)
-                                : cycles_of(load, costs.double_buffered);
+  double processing = shape.is_pipelined() ? cycles_of(load, costs.pipelined, shape, traits.scaling)
+                                           : cycles_of(load, costs.double_buffered);
+  // The constants are those of the multistage loop, which widens FP8 in every warp.
+  if (widens_once(device.architecture, recipe, shape)) processing *= 0.85;
 
   const double bandwidth = costs.memory_bytes * processors;
   const double memory = weight_bytes * problem.n * problem.k / bandwidth;
   const double launch = shape.is_pipelined() ? costs.pipelined.reduction_cycles
                                              : costs.double_buffered.reduction_cycles;
+  // NVIDIA's reductions were seen to take a stage's wait for each batch of eight slices.
+  const bool waits = is_nvidia(device.architecture) && !shape.is_pipelined();
+  const double batches = waits ? costs.double_buffered.stage_cycles * slices / 8 : 0;
   const double partial_bytes = double{sizeof(float)} * slices * m * problem.n;
-  return std::hypot(processing, memory) + (slices == 1 ? 0 : launch + partial_bytes / bandwidth);
+  return std::hypot(processing, memory) +
+         (slices == 1 ? 0 : launch + batches + partial_bytes / bandwidth);
 }
 
 }  // namespace torch_ck::gpu::tile

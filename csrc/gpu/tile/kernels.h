@@ -43,12 +43,12 @@ enum class Scaling : uint8_t {
   kColumn,    // the activations' scale does not vary
   kHardware,  // E8M0 on both sides, applied by the instruction
   // Applied to FP4 weights as they widen, which is exact: E8M0 for groups of 32, and e4m3 for
-  // groups of 16. The activations' scale does not vary.
+  // groups of 16. The activations' scale does not vary, unless they are 4-bit under e4m3 too.
   kFolded,
 };
 
 // In the order of preference. W and A give the bits of weights and activations that are widened
-// on their way to the instruction. "Fine" recipes take scale groups of 32.
+// on their way to the instruction. "Fine" recipes take scale groups of 32, and "finest" of 16.
 enum class Recipe : uint8_t {
   kFp8,
   kFp8RowGroups,
@@ -62,6 +62,7 @@ enum class Recipe : uint8_t {
   kMxFp4Bf16,
   kNvFp4Bf16,
   kNvFp4F16,
+  kNvFp4A8,
   kW8A8,
   kW8A8Fine,
   kW4A8,
@@ -72,6 +73,12 @@ enum class Recipe : uint8_t {
   kW4F16,
   kW4Bf16Fine,
   kW4F16Fine,
+  kW8A8Finest,
+  kW4A8Finest,
+  kW8Bf16Finest,
+  kW8F16Finest,
+  kW4Bf16Finest,
+  kW4F16Finest,
   kGeneral,  // every problem, in a kernel of its own
 };
 
@@ -86,9 +93,15 @@ struct RecipeTraits {
   int group;  // the fewest elements of K that a scale may cover
   Set gpus;
 
-  // Composable Kernel's INT4 weights meet 8-bit activations under scales in the GPU's own e4m3.
+  // Composable Kernel's INT4 weights meet 8-bit activations under scales in the GPU's own e4m3, and
+  // groups of 16 mostly have such scales.
   [[nodiscard]] constexpr bool takes_fp8_scales() const {
-    return weight_bits == 4 && activation_bits == 8 && group == 128;
+    return (weight_bits == 4 && activation_bits == 8 && group == 128) || group == 16;
+  }
+
+  // On NVIDIA, a recipe that widens 8-bit activations takes 4-bit ones too.
+  [[nodiscard]] constexpr bool takes_nibbles(Architecture architecture) const {
+    return is_nvidia(architecture) && activation_bits < bits_of(math);
   }
 
   [[nodiscard]] constexpr bool is_nvfp4() const {
@@ -126,6 +139,7 @@ inline constexpr auto kRecipes = [] {
       {"mxfp4-bf16",     kBFloat16,  4, 16, kFolded,          32, kWithSubnormals},
       {"nvfp4-bf16",     kBFloat16,  4, 16, kFolded,          16, kAll},
       {"nvfp4-f16",      kFloat16,   4, 16, kFolded,          16, kWithFloat16},
+      {"nvfp4-a8",       kFloat16,   4,  8, kFolded,          16, kSm89 | kSm90},
       {"w8-a8",          kBFloat16,  8,  8, kTokenAndColumn, 128, kAll},
       {"w8-a8-fine",     kBFloat16,  8,  8, kTokenAndColumn,  32, kAll},
       {"w4-a8",          kBFloat16,  4,  8, kTokenAndColumn, 128, kAll},
@@ -136,6 +150,12 @@ inline constexpr auto kRecipes = [] {
       {"w4-f16",         kFloat16,   4, 16, kColumn,         128, kWithFloat16},
       {"w4-bf16-fine",   kBFloat16,  4, 16, kColumn,          32, kAll},
       {"w4-f16-fine",    kFloat16,   4, 16, kColumn,          32, kWithFloat16},
+      {"w8-a8-finest",   kBFloat16,  8,  8, kTokenAndColumn,  16, kNvidia},
+      {"w4-a8-finest",   kBFloat16,  4,  8, kTokenAndColumn,  16, kNvidia},
+      {"w8-bf16-finest", kBFloat16,  8, 16, kColumn,          16, kNvidia},
+      {"w8-f16-finest",  kFloat16,   8, 16, kColumn,          16, kNvidia},
+      {"w4-bf16-finest", kBFloat16,  4, 16, kColumn,          16, kNvidia},
+      {"w4-f16-finest",  kFloat16,   4, 16, kColumn,          16, kNvidia},
       {"general",        kBFloat16, 16, 16, kTokenAndColumn,  16, kAll},
   }};
   // clang-format on
@@ -216,7 +236,9 @@ inline constexpr auto kTiles = [] {
   constexpr Set k8Bit = set_of(kFp8, kInt8);
   constexpr Set kMx = set_of(kMxFp8, kMxFp4);
   constexpr Set kNative = k8Bit | kMx | set_of(kFp8RowGroups, kBf8, kW4Fp8);
-  constexpr Set kWidened = ~kNative & ~set_of(kInt8Rows, kGeneral);
+  constexpr Set kFinest =
+      set_of(kW8A8Finest, kW4A8Finest, kW8Bf16Finest, kW8F16Finest, kW4Bf16Finest, kW4F16Finest);
+  constexpr Set kWidened = ~kNative & ~kFinest & ~set_of(kInt8Rows, kNvFp4A8, kGeneral);
   constexpr Set kW4A16 = set_of(kW4Bf16, kW4F16);
   constexpr Set kFp4A16 = set_of(kMxFp4Bf16, kNvFp4Bf16, kNvFp4F16);
   constexpr Set k4BitA16 = kW4A16 | kFp4A16;
@@ -244,7 +266,8 @@ inline constexpr auto kTiles = [] {
       {kDecode,  kWidened,                       kCdna,    { 16, 2,    4, 2, 128,   1}},
       {kDecode,  kWidened,                       kRdna,    { 16, 2,    4, 2,  64,   2}},
       {kDecode,  kW8 | set_of(kW8A8Fine),        kNvidia,  { 16, 1,    8, 1, 128,   2}},
-      {kDecode,  kWidened,                       kNvidia,  { 16, 2,    4, 1, 256,   2}},
+      {kDecode,  kFinest,                        kNvidia,  { 16, 1,    8, 1, 128,   2}},
+      {kDecode,  kWidened | set_of(kNvFp4A8),    kNvidia,  { 16, 2,    4, 1, 256,   2}},
 
       // gfx1250 is held to 256 registers; see platform/amd/intrinsics.h.
       {kMedium,  kNative,                        kGfx1250, { 64, 1,    8, 1, 128,   2}},
@@ -305,8 +328,10 @@ inline constexpr auto kTiles = [] {
       {k64x256,  kW4A16,                         kNvidia,  { 64, 2,    8, 1, 128,   1,  2}},
       {k128x128, set_of(kInt8Rows),              kSm90,    {128, 4,    2, 1, 128,   2,  3, 2}},
       {k128x128, set_of(kInt8Rows),              kNvidia,  {128, 2,    4, 1, 128,   1,  3, 2}},
-      {k128x128, kFp8Blocks | kInt8Blocks,       kSm90,    {128, 4,    2, 1, 128,   1,  4, 4}},
-      {k128x128, kFp8Blocks | kInt8Blocks,       kNvidia,  {128, 4,    2, 1, 128,   1,  2, 4}},
+      {k128x128, kInt8Blocks,                    kSm90,    {128, 4,    2, 1, 128,   1,  4, 4}},
+      {k128x128, kFp8Blocks | kInt8Blocks, kSm80 | kSm89,  {128, 4,    2, 1, 128,   1,  2, 4}},
+      {k64x256,  kFp8Blocks,                     kSm90,    { 64, 2,    8, 1, 128,   1,  3}},
+      {k128x256, kFp8Blocks,                     kSm90,    {128, 2,    8, 1, 128,   1,  3}},
       {k128x256, set_of(kInt8Rows),        kSm80 | kSm89,  {128, 4,    4, 1, 128,   1,  2, 2}},
   });
   // clang-format on
@@ -344,8 +369,16 @@ constexpr bool can_reduce_in_launch(Architecture architecture, Recipe recipe, Ti
          traits.activation_bits == bits_of(traits.math);
 }
 
-// NVIDIA's pipelined loop keeps its ring there.
+// Whether a kernel runs pipelined/widening.h.
+constexpr bool widens_once(Architecture architecture, Recipe recipe, TileShape shape) {
+  return architecture == Architecture::kSm90 && recipe == Recipe::kFp8 && shape.n() == 256;
+}
+
+inline constexpr int kWideningBytes = 200 * 1024;
+
+// NVIDIA's pipelined loops keep their rings there.
 constexpr int dynamic_shared_bytes(Architecture architecture, Recipe recipe, TileShape shape) {
+  if (widens_once(architecture, recipe, shape)) return kWideningBytes;
   const RecipeTraits traits = traits_of(recipe);
   const int bits = shape.m * traits.activation_bits + shape.n() * traits.weight_bits;
   return shape.spare_bytes + (is_nvidia(architecture) ? shape.stages * shape.k() * bits / 8 : 0);

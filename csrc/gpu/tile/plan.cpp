@@ -49,9 +49,11 @@ bool scales_fit(const GemmProblem& problem, const RecipeTraits& traits, Architec
     return false;
   if (traits.scaling == Scaling::kFolded) {
     const bool is_e4m3 = b_scale.format == Format::kE4M3 || b_scale.format == Format::kE4M3Fnuz;
+    const bool folds_tokens = traits.is_nvfp4() && bits_of(problem.a.format) == 4 &&
+                              problem.a_scale.format == Format::kE4M3;
     return problem.b.format == Format::kFp4 &&
            (traits.is_nvfp4() ? is_e4m3 : b_scale.format == Format::kE8M0) &&
-           b_scale.varies_along_k() && !problem.a_scale.varies_along_k() &&
+           b_scale.varies_along_k() && (folds_tokens || !problem.a_scale.varies_along_k()) &&
            problem.k <= longest_chain(architecture);
   }
   if (traits.scaling == Scaling::kNone) {
@@ -72,7 +74,8 @@ bool formats_fit(const GemmProblem& problem, const RecipeTraits& traits,
   };
   // FP8 holds every INT4 value, but not its difference from any zero point.
   if (problem.b_zero.present() && bits_of(traits.math) != 16) return false;
-  return fits(problem.a.format, traits.activation_bits) &&
+  const bool nibbles_fit = traits.takes_nibbles(architecture) && bits_of(problem.a.format) == 4;
+  return (nibbles_fit || fits(problem.a.format, traits.activation_bits)) &&
          fits(problem.b.format, traits.weight_bits);
 }
 
@@ -231,7 +234,7 @@ std::vector<TileKernel> kernels_for(const GemmProblem& problem, Architecture arc
       if (can_run(kernel, problem, architecture)) kernels.push_back(kernel);
     }
     // Later recipes do more work. One that lacks this tile only adds to the next.
-    if (is_compiled(architecture, {recipe, Tile::kMedium})) break;
+    if (is_compiled(architecture, {recipe, Tile::kDecode})) break;
   }
   const auto m_of = [&](TileKernel kernel, bool pipelined) {
     const TileShape shape = shape_of(architecture, kernel);

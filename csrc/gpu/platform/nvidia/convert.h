@@ -190,18 +190,88 @@ CK_DEVICE Words<2> widen_int8(uint32_t codes) {
   }
 }
 
+// From float16, for values that bfloat16 holds exactly.
+template <Math kMath>
+CK_DEVICE uint32_t from_float16(uint32_t pair) {
+  if constexpr (kMath == Math::kFloat16) return pair;
+  return pick_bytes<0x7632>(bit_cast<uint32_t>(float16_value(pair)),
+                            bit_cast<uint32_t>(float16_value(pair >> 16)));
+}
+
 template <Math kMath>
 CK_DEVICE Words<2> widen_fp8(uint32_t codes) {
-  Words<2> pairs;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    pairs[i] = cvt_f16x2_e4m3x2(codes, i);
-    if constexpr (kMath == Math::kBFloat16) {
-      pairs[i] = pick_bytes<0x7632>(bit_cast<uint32_t>(float16_value(pairs[i])),
-                                    bit_cast<uint32_t>(float16_value(pairs[i] >> 16)));
-    }
+  return {from_float16<kMath>(cvt_f16x2_e4m3x2(codes, 0)),
+          from_float16<kMath>(cvt_f16x2_e4m3x2(codes, 1))};
+}
+
+// The same as float16, each byte being an upper half.
+CK_DEVICE Words<2> as_upper_bytes(uint32_t bytes) {
+  return {pick_bytes<0x1404>(bytes, 0), pick_bytes<0x3424>(bytes, 0)};
+}
+
+// For FNUZ, and for e4m3 where no instruction converts it. A NaN spoils another of the four, which
+// goes into the same sums.
+template <Math kMath, Format kFormat>
+CK_DEVICE Words<2> widen_by_shifting(uint32_t codes) {
+  const uint32_t magnitudes = codes & 0x7F7F7F7FU;
+  const uint32_t nans =
+      kFormat == Format::kE4M3 ? magnitudes + 0x01010101U : codes & ~(magnitudes + 0x7F7F7F7FU);
+  const uint32_t nan = (nans & 0x80808080U) == 0 ? 0 : 0x7FFFU;
+  constexpr bool kIsHalf = kMath == Math::kFloat16;
+  if constexpr (kIsHalf && kFormat == Format::kE5M2Fnuz) {
+    // Half of e5m2, whose last exponent is not finite. So large codes lose one of theirs instead.
+    const uint32_t ones = codes >> 4 & 0x04040404U;
+    const Words<2> pairs = as_upper_bytes(codes - ones);
+    const Words<2> factors = as_upper_bytes(ones | 0x38383838U);
+    return {fma_f16x2(pairs[0], factors[0], nan), fma_f16x2(pairs[1], factors[1], kSignBits)};
+  } else {
+    // At the bottom of the wider exponent, a code is its value over a power of two.
+    constexpr int kShift = (kIsHalf ? 10 : 7) - (kFormat == Format::kE5M2Fnuz ? 2 : 3);
+    constexpr int kBias = kFormat == Format::kE4M3 ? 7 : kFormat == Format::kE4M3Fnuz ? 8 : 16;
+    constexpr uint32_t kKept = (0x8000U | 0x7FU << kShift) * kBothHalves;
+    constexpr uint32_t kFactors =
+        kIsHalf ? (30 - kBias) * (0x400U * kBothHalves) : bfloat16_powers(127 - kBias);
+    return {
+        fma_pairs<kMath>(prmt_or_sign(codes, 0, 0x9180U) << kShift & kKept, kFactors, nan),
+        fma_pairs<kMath>(prmt_or_sign(codes, 0, 0xB3A2U) << kShift & kKept, kFactors, kSignBits)};
   }
-  return pairs;
+}
+
+// As with_byte_widener(), but with no table, whose bank conflicts would hold decode up.
+template <Math kMath, typename Use>
+CK_DEVICE void with_computing_widener(Format format, Use use) {
+  if (format == Format::kE4M3) {
+    use([](uint32_t codes) {
+      if constexpr (has_fp8(kArchitecture))
+        return widen_fp8<kMath>(codes);
+      else
+        return widen_by_shifting<kMath, Format::kE4M3>(codes);
+    });
+  } else if (format == Format::kInt8) {
+    use([](uint32_t codes) { return widen_int8<kMath>(codes); });
+  } else if (format == Format::kE5M2) {
+    use([](uint32_t codes) {
+      const Words<2> pairs = as_upper_bytes(codes);
+      return Words<2>{from_float16<kMath>(pairs[0]), from_float16<kMath>(pairs[1])};
+    });
+  } else if (format == Format::kE4M3Fnuz) {
+    use([](uint32_t codes) { return widen_by_shifting<kMath, Format::kE4M3Fnuz>(codes); });
+  } else {
+    use([](uint32_t codes) { return widen_by_shifting<kMath, Format::kE5M2Fnuz>(codes); });
+  }
+}
+
+// For scale groups of 16. Four lanes have eight codes each of 32 in a row. Each is left with four
+// of the first 16, and then four of the second; ActivationBuffer::write() says which.
+template <int kWords>
+CK_DEVICE Words<kWords> part_groups(const Words<kWords>& codes) {
+  const bool has_second = Lanes::group() >= 2;
+  if constexpr (kWords == 1) {
+    return {prmt(codes[0], shuffle_xor(codes[0], 2), has_second ? 0x3715U : 0x6240U)};
+  } else {
+    const uint32_t other = shuffle_xor(has_second ? codes[0] : codes[1], 2);
+    return {has_second ? other : codes[0], has_second ? codes[1] : other};
+  }
 }
 
 // A permute picks among eight bytes, so the code's top bit chooses between two of them.

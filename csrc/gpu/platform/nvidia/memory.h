@@ -64,6 +64,11 @@ CK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// From the start of dynamic_shared().
+CK_DEVICE uint32_t shared_offset(const void* pointer) {
+  return shared_address(pointer) - shared_address(dynamic_shared());
+}
+
 // Starts to copy a chunk to shared memory, past the L1 cache, if `wanted`.
 CK_DEVICE void cp_async(void* to, const uint8_t* from, bool wanted) {
   asm volatile(
@@ -84,6 +89,42 @@ CK_DEVICE void cp_async_commit_group() { asm volatile("cp.async.commit_group;");
 template <int kPending>
 CK_DEVICE void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Orders the shared memory of one warp.
+CK_DEVICE void wave_barrier() { __syncwarp(); }
+
+// A barrier in shared memory, at which threads arrive without waiting. From sm_90 on.
+CK_DEVICE void barrier_init(uint64_t& barrier, int threads) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(threads)
+               : "memory");
+}
+
+CK_DEVICE void barrier_invalidate(uint64_t& barrier) {
+  asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+CK_DEVICE void barrier_arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Until all threads have arrived in the round with this parity.
+CK_DEVICE void barrier_wait(uint64_t& barrier, uint32_t parity) {
+  asm volatile(
+      "{ .reg .pred p; wait: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra wait; }" ::
+          "r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// ptxas moves no instruction across this. It signals a profiler's counter, and takes two cycles.
+CK_DEVICE void fence_schedule() { asm volatile("pmevent 0;"); }
+
+// From shared memory into four consecutive registers, even if the same has just been read.
+CK_DEVICE void read_again(const Chunk& chunk, float (&values)[4]) {
+  asm volatile("ld.volatile.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+               : "r"(shared_address(&chunk)));
 }
 
 // Word i of lane l is word l % 4 of the chunk that lane 8 i + l / 4 names.

@@ -120,6 +120,47 @@ class GroupValueStage {
   uint32_t codes_[kLoads] = {};
 };
 
+// The e4m3 scales of 4-bit activations, whose products float16 holds exactly. A thread fetches
+// those of its own chunks, and multiplies them in.
+template <typename C>
+class FoldedTokenScales {
+  using Buffer = ActivationBuffer<C>;
+  static constexpr int kLoads = C::kIsNvfp4 && C::kWidensActivations ? Buffer::kLoads : 0;
+
+ public:
+  CK_DEVICE FoldedTokenScales(const BlockValues& source, const Work& work)
+      : k_shift_(source.k_shift), k_stride_(static_cast<uint32_t>(source.k_stride)) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const auto row = static_cast<int>(row_of_token(work, Buffer::token(i)));
+      rows_[i] = pinned(static_cast<const uint8_t*>(source.data) + source.index(row, 0));
+    }
+  }
+
+  CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
+    if (k_shift_ == kWholeAxis) return;
+    const uint32_t k = lesser(stage_k + Buffer::source_chunk() * Buffer::kChunkElements, k_end - 1);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) codes_[i] = rows_[i][uint64_t{k >> k_shift_} * k_stride_];
+  }
+
+  [[nodiscard]] CK_DEVICE Chunk fold(int load, const Chunk& chunk) const {
+    if constexpr (kLoads > 0) {
+      const uint32_t code = k_shift_ == kWholeAxis ? kE4M3One : codes_[load];
+      return times<C::kMath>(chunk, widen_fp8<C::kMath>(code * 0x101U)[0]);
+    }
+    return chunk;
+  }
+
+ private:
+  static constexpr uint32_t kE4M3One = 0x38;
+
+  int k_shift_;
+  uint32_t k_stride_;
+  const uint8_t* rows_[greater(kLoads, 1)];
+  uint32_t codes_[greater(kLoads, 1)] = {};
+};
+
 // The one-byte scales of the tile's columns if `kOfColumns`, and else of its tokens. Those of a
 // span are one load where they lie side by side.
 template <typename C, bool kOfColumns>

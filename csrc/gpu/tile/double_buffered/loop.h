@@ -49,6 +49,7 @@ class DoubleBufferedLoop {
         work_(work),
         shared_(shared<Shared>()),
         activations_(problem.a, work),
+        folded_scales_(problem.a_scale, work),
         weights_(problem.b, work),
         token_scales_(problem.a_scale, kHardwareScales || problem.a_scale.varies_along_k(),
                       [&](int token) { return row_of_token(work, token); }),
@@ -60,10 +61,13 @@ class DoubleBufferedLoop {
         zeros_(problem.b_zero, problem.b_zero.present(),
                [&](int column) { return clamped_column(problem.b.permutation, work, column); }) {}
 
+  // Comes before all else, as the rest of a block's set-up takes a microsecond.
+  static CK_DEVICE void prefetch(const GemmProblem& problem, const Work& work) {
+    Weights::prefetch(problem.b, work, kPrefetchWeights / C::kTileN);
+  }
+
   CK_DEVICE void start() {
-    constexpr uint32_t kAhead = C::kTileM > 16 ? 0 : kPrefetchWeights / C::kTileN;
     release_next_kernel();
-    if constexpr (kAhead > 0) Weights::prefetch(problem_.b, work_, kAhead);
     fill_constants();
     wait_for_prior_kernel();
     fetch(work_.k_begin);
@@ -89,10 +93,10 @@ class DoubleBufferedLoop {
       }
     }
     if constexpr (C::kIsNvfp4) shared_.tables[0].fill(problem_.b_scale.format, C::kThreads);
-    if constexpr (C::kWidensBytes) {
+    if constexpr (C::kWidensBytes && !is_nvidia(kArchitecture)) {
       if (needs_table(problem_.b.format)) shared_.tables[0].fill(problem_.b.format, C::kThreads);
     }
-    if constexpr (C::kWidensActivations) {
+    if constexpr (C::kWidensActivations && !is_nvidia(kArchitecture)) {
       if (needs_table(problem_.a.format)) shared_.tables[1].fill(problem_.a.format, C::kThreads);
       block_barrier();
     }
@@ -139,6 +143,7 @@ class DoubleBufferedLoop {
   CK_DEVICE void fetch(uint32_t k) {
     weights_.fetch(k, work_.k_end, codes_);
     activations_.fetch(k, work_.k_end);
+    folded_scales_.fetch(k, work_.k_end);
     if constexpr (C::kHasTokenScales) token_scales_.fetch(k, work_.k_end);
     column_scales_.fetch(k, work_.k_end);
     if constexpr (C::kHasZeros) zeros_.fetch(k, work_.k_end);
@@ -146,20 +151,36 @@ class DoubleBufferedLoop {
 
   CK_DEVICE void commit(Buffer& buffer) const {
     if constexpr (C::kWidensActivations) {
-      with_byte_widener(problem_.a.format, shared_.tables[1], [&](auto widen) {
-        activations_.commit(buffer.activations, [&](const Words<2>& codes) {
-          Chunk chunk;
-          chunk.set_part(0, widen(codes[0]));
-          chunk.set_part(1, widen(codes[1]));
-          return chunk;
-        });
-      });
+      commit_widened(buffer.activations);
     } else {
-      activations_.commit(buffer.activations, [](const Chunk& chunk) { return chunk; });
+      activations_.commit(buffer.activations, [](const Chunk& chunk, int) { return chunk; });
     }
     if constexpr (C::kHasTokenScales) token_scales_.commit(buffer.token_scales);
     column_scales_.commit(buffer.column_scales);
     if constexpr (C::kHasZeros) zeros_.commit(buffer.zeros);
+  }
+
+  CK_DEVICE void commit_widened(ActivationBuffer<C>& buffer) const {
+    const auto commit_bytes = [&](Format format, auto bytes_of) {
+      with_quickest_widener<C::kMath>(format, shared_.tables[1], [&](auto widen) {
+        activations_.commit(buffer, [&](const Words<2>& codes, int load) {
+          const Words<2> bytes = bytes_of(codes);
+          Chunk chunk;
+          chunk.set_part(0, widen(bytes[0]));
+          chunk.set_part(1, widen(bytes[1]));
+          return folded_scales_.fold(load, chunk);
+        });
+      });
+    };
+    if constexpr (C::kTakesNibbles) {
+      if (activations_.are_nibbles()) {
+        const Words<4> table = fp8_codes_of(problem_.a.format);
+        commit_bytes(Format::kE4M3,
+                     [&](const Words<2>& codes) { return look_up_nibbles(codes[0], table); });
+        return;
+      }
+    }
+    commit_bytes(problem_.a.format, [](const Words<2>& codes) { return codes; });
   }
 
   // In a fixed order, into the first wave along K.
@@ -190,6 +211,7 @@ class DoubleBufferedLoop {
   const Work& work_;
   Shared& shared_;
   ActivationStage<C> activations_;
+  FoldedTokenScales<C> folded_scales_;
   Weights weights_;
   Codes codes_;  // of the next stage
   typename Buffer::TokenScales token_scales_;

@@ -10,6 +10,15 @@
 
 namespace torch_ck::gpu::tile {
 
+template <Math kMath, typename Use>
+CK_DEVICE void with_quickest_widener(Format format, const auto& table, Use use) {
+  if constexpr (is_nvidia(kArchitecture)) {
+    with_computing_widener<kMath>(format, use);
+  } else {
+    with_byte_widener(format, table, use);
+  }
+}
+
 // What the waves of a block share of one stage.
 template <typename C>
 struct StageBuffer {
@@ -56,7 +65,7 @@ class Multiplier {
   static CK_DEVICE void with_widener(const GemmProblem& problem, const Table& table, Use use) {
     const Format format = problem.b.format;
     if constexpr (C::kWidensBytes) {
-      with_byte_widener(format, table, [&](auto widen) {
+      with_quickest_widener<kMath>(format, table, [&](auto widen) {
         use([&](uint32_t word, const uint8_t&) { return widen(word); });
       });
     } else if constexpr (C::kWidensToFp8) {
@@ -89,8 +98,14 @@ class Multiplier {
       } else if constexpr (!C::kMicroscaled) {
         Fragments weights;
         with_widener([&](auto widen) { widen_step(buffer, step_of(i), codes, widen, weights); });
-        kChained ? multiply_chained(buffer, step_of(i), weights)
-                 : multiply_scaled(buffer, step_of(i), weights);
+        if constexpr (kChained) {
+          multiply_chained(buffer, step_of(i), weights);
+        } else {
+#pragma unroll
+          for (int part = 0; part < C::kStepGroups; ++part) {
+            multiply_scaled(buffer, step_of(i), part, weights);
+          }
+        }
       }
     }
   }
@@ -142,8 +157,19 @@ class Multiplier {
   template <typename Widen>
   static CK_DEVICE void widen_step(const Buffer& buffer, int step, const Codes& codes, Widen widen,
                                    Fragments& fragments) {
-    widen_words(codes, fragments, [&](uint32_t word, int fn, int i, int /*number*/) {
-      return widen(word, buffer.zeros.codes[C::kHasZeros ? operand_column(fn, i) : 0][step]);
+    widen_words(codes, fragments, [&](uint32_t word, int fn, int i, int number) {
+      const auto& zeros = buffer.zeros.codes[C::kHasZeros ? operand_column(fn, i) : 0];
+      if constexpr (C::kStepGroups == 1) {
+        return widen(word, zeros[step]);
+      } else {
+        word = part_groups(codes[fn][i])[number];
+        auto wide = widen(word, zeros[2 * step]);
+        // A word of nibbles now holds both groups.
+        if constexpr (C::kWidensNibbles) {
+          wide.set_part(1, widen(word, zeros[2 * step + 1]).template part<2>(1));
+        }
+        return wide;
+      }
     });
   }
 
@@ -216,16 +242,24 @@ class Multiplier {
     }
   }
 
-  // The step is summed from zero, then scaled and added.
-  CK_DEVICE void multiply_scaled(const Buffer& buffer, int step, const Fragments& weights) {
+  // One group, which is `part` of the step, is summed from zero, then scaled and added.
+  CK_DEVICE void multiply_scaled(const Buffer& buffer, int step, int part,
+                                 const Fragments& fragments) {
+    constexpr int kWords = C::kFragmentWords / C::kStepGroups;
+    const int group = step * C::kStepGroups + part;
+    Words<kWords> weights[C::kFragmentsN][Lanes::kOperandRows];
     float column_scales[C::kFragmentsN][Lanes::kRun];
 #pragma unroll
     for (int fn = 0; fn < C::kFragmentsN; ++fn) {
+#pragma unroll
+      for (int i = 0; i < Lanes::kOperandRows; ++i) {
+        weights[fn][i] = fragments[fn][i].template part<kWords>(part);
+      }
       const int first = (C::first_wave_column() + fn * kTileRows) / C::kColumnsPerScale;
 #pragma unroll
       for (int i = 0; i < Lanes::kRun; ++i) {
         const int within = C::kColumnsPerScale == 1 ? Lanes::result_row() + i : 0;
-        column_scales[fn][i] = buffer.column_scales.values[step][first + within];
+        column_scales[fn][i] = buffer.column_scales.values[group][first + within];
       }
     }
 
@@ -241,10 +275,10 @@ class Multiplier {
       if (t < kFragmentsM) {
 #pragma unroll
         for (int i = 0; i < Lanes::kResultTokens; ++i) {
-          token_scales[now][i] = token_scale(buffer, step, t, i);
+          token_scales[now][i] = token_scale(buffer, group, t, i);
         }
         if (kFragmentsM > 1) keep_order();
-        multiply_runs<kMath>(weights, tokens[now], partials[now]);
+        multiply_runs<kMath>(weights, tokens[now].template part<kWords>(part), partials[now]);
       }
       if (t > 0) {
         for_each_result([&](int fn, int i) {
@@ -274,9 +308,9 @@ class Multiplier {
     }
   }
 
-  static CK_DEVICE float token_scale(const Buffer& buffer, int step, int fn, int i) {
+  static CK_DEVICE float token_scale(const Buffer& buffer, int group, int fn, int i) {
     if constexpr (C::kHasTokenScales) {
-      return buffer.token_scales.values[step][fn * Lanes::kTokens + Lanes::result_token() + i];
+      return buffer.token_scales.values[group][fn * Lanes::kTokens + Lanes::result_token() + i];
     } else {
       return 1;
     }

@@ -18,7 +18,9 @@ class ActivationStage {
 
  public:
   CK_DEVICE ActivationStage(const Operand& a, const Work& work)
-      : takes_vectors_(kLoadsAnyAddress || a.chunks_are_aligned()) {
+      : takes_vectors_(kLoadsAnyAddress || a.chunks_are_aligned()),
+        are_nibbles_(C::kTakesNibbles && (a.format == Format::kInt4 || a.format == Format::kFp4)),
+        zero_nibbles_(a.format == Format::kInt4 ? 0x11111111U * kInt4DefaultZero : 0) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) rows_[i] = pinned(token_row(a, work, Buffer::token(i)));
   }
@@ -27,28 +29,40 @@ class ActivationStage {
   // lies.
   CK_DEVICE void fetch(uint32_t stage_k, uint32_t k_end) {
     const uint32_t k = stage_k + Buffer::source_chunk() * Buffer::kChunkElements;
-    const uint32_t offset = k / Buffer::kChunkElements * (4 * kSourceWords);
+    const int source_bytes = are_nibbles_ ? 4 : 4 * kSourceWords;
+    const uint32_t offset = k / Buffer::kChunkElements * source_bytes;
     if (__builtin_expect(takes_vectors_ && k < k_end, true)) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) fetched_[i] = load_vector<kSourceWords>(rows_[i] + offset);
+      for (int i = 0; i < kLoads; ++i) {
+        if (are_nibbles_) {
+          fetched_[i][0] = load_whole<uint32_t>(rows_[i] + offset);
+        } else {
+          fetched_[i] = load_vector<kSourceWords>(rows_[i] + offset);
+        }
+      }
     } else {
-      const int bytes = !kLoadsAnyAddress && k < k_end ? 4 * kSourceWords : 0;
+      const int bytes = !kLoadsAnyAddress && k < k_end ? source_bytes : 0;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         fetched_[i] = load_bytes<kSourceWords>(rows_[i] + offset, bytes);
+        if (are_nibbles_ && bytes == 0) fetched_[i][0] = zero_nibbles_;
       }
     }
   }
 
-  // `widen` turns what was fetched into a Chunk.
+  [[nodiscard]] CK_DEVICE bool are_nibbles() const { return are_nibbles_; }
+
+  // `widen` turns what a load has fetched into a Chunk, and is told which load that is.
   template <typename Widen>
   CK_DEVICE void commit(Buffer& buffer, Widen widen) const {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) buffer.write(i, widen(fetched_[i]));
+    for (int i = 0; i < kLoads; ++i) buffer.write(i, widen(fetched_[i], i));
   }
 
  private:
   bool takes_vectors_;
+  bool are_nibbles_;
+  uint32_t zero_nibbles_;
   const uint8_t* rows_[kLoads];
   Words<kSourceWords> fetched_[kLoads];
 };

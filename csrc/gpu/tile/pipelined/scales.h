@@ -74,6 +74,17 @@ class StageScales {
     }
   }
 
+  // For a loop that can afford a branch. In float32, the copy that `use` gets decodes nothing.
+  template <typename Use>
+  CK_DEVICE void with_float32_apart(Use use) const {
+    static_assert(kLoads == 1);
+    if (sources_[0].bytes != sizeof(float)) return use(*this);
+    StageScales known = *this;
+    known.sources_[0].format = Format::kFloat32;
+    known.sources_[0].bytes = sizeof(float);
+    use(known);
+  }
+
   [[nodiscard]] CK_DEVICE Loaded load(int i, uint32_t k) {
     Source& source = sources_[i];
     if constexpr (kAreCodes) {

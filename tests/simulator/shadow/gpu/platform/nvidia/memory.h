@@ -1,4 +1,4 @@
-// Models of NVIDIA's prefetch, asynchronous copies and ldmatrix.
+// Models of NVIDIA's prefetch, asynchronous copies, barriers and ldmatrix.
 #pragma once
 
 #include <deque>
@@ -59,6 +59,26 @@ void cp_async_wait_group() {
   for (; groups.size() > kPending; groups.pop_front()) {
     for (const auto& [to, chunk] : groups.front()) *to = chunk;
   }
+}
+
+inline uint32_t shared_offset(const void* pointer) {
+  return static_cast<uint32_t>(static_cast<const uint8_t*>(pointer) - dynamic_shared());
+}
+
+inline void wave_barrier() {
+  simulator::execute([](std::span<void* const> /*lanes*/) {}, nullptr);
+}
+
+// Waves keep closer together than on a GPU, as a wait is a whole barrier.
+inline void barrier_init(uint64_t& /*barrier*/, int /*threads*/) {}
+inline void barrier_invalidate(uint64_t& /*barrier*/) {}
+inline void barrier_arrive(uint64_t& /*barrier*/) {}
+inline void barrier_wait(uint64_t& /*barrier*/, uint32_t /*parity*/) { simulator::barrier(); }
+
+inline void fence_schedule() {}
+
+inline void read_again(const Chunk& chunk, float (&values)[4]) {
+  std::memcpy(values, &chunk, sizeof(chunk));
 }
 
 // Also fails on a bank conflict.
