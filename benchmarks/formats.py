@@ -15,7 +15,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import contenders
 import report
@@ -30,6 +30,7 @@ import torch_ck
 GRAPH_CALLS = 32
 CHECKED_ROWS = 64
 BASELINE_EVERY = 32
+LIST_LENGTH = 2
 # From here on a call lasts long, and it makes no difference whether weights come from a cache.
 MANY_ROWS = 1024
 
@@ -111,6 +112,26 @@ def measure(work: Workload, build: contenders.Builder, rounds: int) -> tuple[flo
     return timing.device_microseconds({"": replay}, device, rounds)[""], replay.result
 
 
+def in_lists(work: Workload) -> timing.Contender:
+    """Hands every few calls to `quant_gemm_list` as one, and returns the last one's result."""
+    waiting: list[tuple[tuple, dict]] = []
+
+    def gemm(*operands: Any, **keywords: Any) -> torch.Tensor | None:
+        waiting.append((operands, keywords))
+        if len(waiting) < LIST_LENGTH:
+            return None
+        columns = zip(*(own for own, _ in waiting), strict=True)
+        lists = [None if column[0] is None else list(column) for column in columns]
+        for name in keywords.keys() - {"block_size"}:
+            keywords[name] = [own[name] for _, own in waiting]
+        waiting.clear()
+        return torch_ck.quant_gemm_list(*lists, **keywords)[-1]
+
+    contender = contenders.ours(work, gemm=gemm)
+    contender.copies -= contender.copies % LIST_LENGTH
+    return contender
+
+
 def share_of_bound(work: Workload, out: torch.Tensor) -> float:
     every = -(-work.m // CHECKED_ROWS)
     sample = copy.copy(work)
@@ -126,7 +147,9 @@ def sweep(options: argparse.Namespace, baselines: dict[tuple, list[float]]) -> I
         if counts[shape] % BASELINE_EVERY == 0:
             baselines[shape].append(measure(work, contenders.bf16, options.rounds)[0])
         counts[shape] += 1
-        microseconds, out = measure(work, contenders.ours, options.rounds)
+        microseconds, out = measure(
+            work, in_lists if options.lists else contenders.ours, options.rounds
+        )
         kernel = contenders.ours(work, gemm=torch_ck.explain).call(0).kernel
         yield Timed(work.weight.scheme_name, shape, microseconds, share_of_bound(work, out), kernel)
 
@@ -167,6 +190,7 @@ def main(words: Sequence[str] | None = None) -> int:
     add("--modes", nargs="+", choices=MODES, default=list(MODES))
     add("--m", nargs="+", type=int, default=[1, 16, 64, 256, 4096])
     add("--shapes", type=parse_shapes, default=[(6144, 4096)], help="as for gemm.py")
+    add("--lists", action="store_true", help="time each product as one of a list's two")
     add("--worst", type=int, default=30, help="cases to print")
     add("--rounds", type=int, default=3, help="replays to take the median of")
     add("--rotate-mb", type=int, default=timing.ROTATED_BYTES // 10**6, help="of weight copies")

@@ -86,6 +86,9 @@ std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gp
   constexpr double kProductsPerMicrosecond = 125e6;
   const auto wgmma = wgmma_plan(problem, gpu);
   if (!wgmma || problem.batch_invariant) return wgmma;
+  // A weight of this size fills the GPU alone, so that only decode tiles gain from company.
+  constexpr int64_t kLargeWeight = 8 << 20;
+  if (problem.m > 16 && int64_t{problem.n} * problem.k >= kLargeWeight) return wgmma;
   const bool tuned = is_tuned(tile::plan_tiles(problem, gpu.info));
   const double rows = tuned ? problem.m : 5.0 * greater(problem.m, 64);
   const double share_of_launch = rows * problem.n * problem.k / kProductsPerMicrosecond;

@@ -52,12 +52,12 @@ void expect_launchable(const GemmProblem& problem) {
   const std::vector<Plan> plans = mixed::candidate_plans(problem, kH100);
   ASSERT_FALSE(plans.empty());
   for (const Plan& plan : plans) {
-    const Family& family = kFamilies[plan.family];
-    const int tiles = ceil_div(problem.m, plan.tile_m()) * ceil_div(problem.n, kTileN);
-    EXPECT_EQ(family.a, problem.a.format);
-    EXPECT_EQ(family.b_bits, bits_of(problem.b.format));
+    const Kernel& kernel = kKernels[plan.kernel];
+    const int tiles = ceil_div(problem.m, kernel.m) * ceil_div(problem.n, kernel.n);
+    EXPECT_EQ(kernel.a, problem.a.format);
+    EXPECT_EQ(kernel.b_bits, bits_of(problem.b.format));
     EXPECT_GE(plan.grid.slices, 1);
-    EXPECT_LE(plan.grid.slices, lesser(kMaxClusterSize, ceil_div(problem.k, step_k(family.a))));
+    EXPECT_LE(plan.grid.slices, lesser(kMaxClusterSize, ceil_div(problem.k, step_k(kernel.a))));
     EXPECT_TRUE(problem.split_k == 0 || plan.grid.slices == problem.split_k);
     EXPECT_TRUE(plan.grid.slices > 1 ? plan.grid.blocks == tiles * plan.grid.slices
                                      : plan.grid.blocks >= 1 && plan.grid.blocks <= tiles);
@@ -87,11 +87,12 @@ TEST(MixedPlan, TakesTheCallersSplit) {
 // tests/ops/test_gpu_mixed_kernels.py counts on this to reach every kernel.
 TEST(MixedPlan, OneWaveOfChannelsTakesTheTileThatHoldsTheTokens) {
   for (const Scheme& scheme : kSchemes) {
-    const Plan any = mixed::candidate_plans(problem_of(scheme, 1, 128, 128), kH100).at(0);
-    for (const int tile_m : kFamilies[any.family].tile_m) {
-      const auto plans =
-          mixed::candidate_plans(problem_of(scheme, tile_m - 3, 132 * kTileN - 16, 1216), kH100);
-      EXPECT_EQ(std::ranges::min(plans, {}, &Plan::microseconds).tile_m(), tile_m);
+    for (int index = 0; index < static_cast<int>(kKernels.size()); ++index) {
+      const Kernel& kernel = kKernels[index];
+      if (kernel.a != scheme.a || kernel.b_bits != bits_of(scheme.b)) continue;
+      const auto plans = mixed::candidate_plans(
+          problem_of(scheme, kernel.m - 3, 132 * kernel.n - 16, 1216), kH100);
+      EXPECT_EQ(std::ranges::min(plans, {}, &Plan::microseconds).kernel, index);
     }
   }
 }
@@ -119,12 +120,10 @@ TEST(MixedPlan, LeavesToOtherKernelsWhatItCannotRun) {
     EXPECT_FALSE(is_taken(scheme, [](P& p) { ++p.a.data; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.a.row_stride += 2; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.b.permutation.log2_repeats = 1; }));
-    EXPECT_FALSE(
-        is_taken(scheme, [](P& p) { p.b_scale.k_shift = 4, p.b_scale.format = kFloat32; }));
     EXPECT_FALSE(is_taken(scheme, [](P& p) { p.split_k = kMaxClusterSize + 1; }));
   }
   EXPECT_FALSE(is_taken(kInt4Groups, [](P& p) { p.a_scale = p.b_scale; }));
-  EXPECT_FALSE(is_taken(kNvfp4, [](P& p) { ++p.b_scale.row_stride; }));
+  EXPECT_TRUE(is_taken(kNvfp4, [](P& p) { ++p.b_scale.row_stride; }));
   EXPECT_FALSE(is_taken(kInt8Groups, [](P& p) { p.b.format = kE5M2; }));
   EXPECT_FALSE(is_taken(kInt8Groups, [](P& p) { p.b_scale.format = kFloat32; }));
   EXPECT_FALSE(is_taken(kFp8Rows, [](P& p) { p.k -= 8; }));
@@ -136,20 +135,20 @@ TEST(MixedPlan, UnderBatchInvarianceTheSplitDoesNotDependOnM) {
     GemmProblem problem = problem_of(kInt4Groups, m, 4096, 14336);
     problem.batch_invariant = true;
     const std::vector<Plan> plans = mixed::candidate_plans(problem, kH100);
-    EXPECT_EQ(plans.size(), kFamilyTiles);
+    EXPECT_GT(plans.size(), 1);
     for (const Plan& plan : plans) EXPECT_EQ(plan.grid.slices, 3);
   }
 }
 
-TEST(MixedPlan, RoundsNoProductOfBfloat16WithZeroPoints) {
+TEST(MixedPlan, RoundsProductsOfBfloat16WithZeroPointsOnlyInShortDitheredGroups) {
   const auto scaling = [](const GemmProblem& problem) {
     return kLoops[mixed::candidate_plans(problem, kH100).at(0).loop].scaling;
   };
   for (const uint8_t k_shift : {5, 6, 7}) {
     GemmProblem problem = problem_of({kBFloat16, kInt4, kBFloat16, k_shift}, 64, 1024, 2048);
-    EXPECT_EQ(scaling(problem), k_shift == 5 ? Scaling::kPacked : Scaling::kFolded);
+    EXPECT_EQ(scaling(problem), Scaling::kFolded);
     problem.b_zero = problem.b_scale;
-    EXPECT_EQ(scaling(problem), Scaling::kRescaled);
+    EXPECT_EQ(scaling(problem), k_shift < 7 ? Scaling::kDithered : Scaling::kRescaled);
   }
 }
 

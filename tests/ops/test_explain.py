@@ -1,8 +1,10 @@
 """Each documented fast case reaches its kernel. Planning needs no card, so CI checks every GPU."""
 
+import itertools
+
 import pytest
 import torch
-from problems import FAMILIES, ROW, Case, grouped
+from problems import BLOCK, FAMILIES, GROUP, ROW, Case, grouped
 from reference import DTYPES, PACKED, grid_shape
 
 import torch_ck
@@ -23,8 +25,7 @@ def explain(case, target, experts=None):
     keywords = {"split_k": case.split_k, "batch_invariant": case.batch_invariant}
     if case.zero_points:
         keywords["b_zero"] = torch.empty(b_scale.shape, dtype=torch.uint8)
-    if case.b == "fp4":
-        keywords["b_format"] = "fp4"
+    keywords |= {f"{side}_format": "fp4" for side in "ab" if getattr(case, side) == "fp4"}
     if experts:
         keywords["offsets"] = torch.zeros(experts, dtype=torch.int32)
     if case.layout == "preshuffled":
@@ -93,25 +94,18 @@ def test_nvfp4_experts_reach_wgmma():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_reaches_wgmma_as_experts_and_under_batch_invariance(family):
     case = FAMILIES[family].but(m=1024, n=1024, k=2048)
-    if case.a == "fp16":
-        case = case.but(b_scale="fp16")
     assert explain(case, "sm_90", experts=8).engine == "wgmma"
     assert explain(case.but(m=1, batch_invariant=True), "sm_90").engine == "wgmma"
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case(a="bf16", a_block=None, b="fp4", b_block=(1, 16), b_scale="e4m3"),
-        Case(a_block=(1, 32), b_block=(1, 32), a_scale="e8m0", b_scale="e8m0"),
-        Case(b_block=(1, 128)),
-        Case(a="int8", b="int8"),
-        Case(a="e5m2", b="e5m2"),
-    ],
-    ids=str,
-)
-def test_other_pairings_reach_the_mixed_kernel(case):
-    assert "mixed" in explain(case.but(m=4096, n=6144, k=4096), "sm_90").kernel
+@pytest.mark.parametrize("a", ["bf16", "fp16", "e4m3", "e5m2fnuz", "int8", "int4", "fp4"])
+@pytest.mark.parametrize("b", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8", "int4", "fp4"])
+def test_every_pairing_reaches_wgmma_in_every_scale_mode(a, b):
+    for block, scales in itertools.product([ROW, BLOCK, GROUP, (1, 32), (1, 16)], ["fp32", "e4m3"]):
+        case = Case(a=a, b=b, a_block=(1, block[1]), b_block=block, b_scale=scales)
+        case = case.but(m=4096, n=6144, k=4096, zero_points=b == "int4")
+        assert explain(case, "sm_90").engine == "wgmma", case
+        assert not explain(case.but(m=1), "sm_90").kernel.startswith("general"), case
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80"])

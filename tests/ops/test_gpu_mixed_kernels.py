@@ -40,6 +40,12 @@ WEIGHT_ONLY = {
     "fp8-block": Case(b_block=BLOCK),
     "int8-row": Case(b="int8", b_block=ROW, b_scale="bf16"),
     "int8-block": Case(b="int8", b_block=BLOCK),
+    "int4-16-zeros": Case(b="int4", b_block=(1, 16), b_scale="bf16", zero_points=True),
+    "int4-32-e4m3-scales": Case(b="int4", b_block=(1, 32), b_scale="e4m3"),
+    "fp4-16": Case(b="fp4", b_block=(1, 16), b_scale="fp16"),
+    "int8-16": Case(b="int8", b_block=(1, 16)),
+    "e5m2-32": Case(b="e5m2", b_block=(1, 32), b_scale="e8m0"),
+    "e5m2fnuz-16": Case(b="e5m2fnuz", b_block=(1, 16), b_scale="e8m0"),
 }
 SCHEMES = {
     f"{name}-{a}": case.but(a=a, a_block=None)
@@ -59,8 +65,14 @@ SCHEMES = {
     "int8-int8-block": WEIGHT_ONLY["int8-block"].but(a="int8"),
     "e5m2-e5m2-block": Case(a="e5m2", b="e5m2"),
     "int4-128-int4-groups": WEIGHT_ONLY["int4-128"].but(a="int4"),
+    "int4-128-zeros-fp4-groups": WEIGHT_ONLY["int4-128-zeros"].but(a="fp4"),
+    "int4-64-zeros-fp4-groups": WEIGHT_ONLY["int4-64-zeros"].but(a="fp4", a_block=(1, 64)),
+    "int4-16-zeros-int4-groups": WEIGHT_ONLY["int4-16-zeros"].but(a="int4", a_block=(1, 16)),
+    "fp8-fp8-64x64": WEIGHT_ONLY["fp8-64x64"].but(a_block=(1, 64)),
+    "fp8-block-bf16-groups": WEIGHT_ONLY["fp8-block"].but(a="bf16"),
+    "mxfp4-fp16-groups": WEIGHT_ONLY["mxfp4"].but(a="fp16", a_block=(1, 32)),
 }
-# With float16 activations, wider group scales reach the wgmma kernels only for a float16 output.
+# Against wider group scales, float16 activations are widened unless the output is float16 too.
 SCHEMES |= {
     f"{name}-all-fp16": SCHEMES[f"{name}-fp16"].but(b_scale="fp16")
     for name in ("int4-128", "int4-32", "fp8-block", "fp8-64x64", "fnuz-256", "int8-block")
@@ -71,7 +83,7 @@ LAYOUTS = ["plain", "preshuffled"]
 
 # With 132 tiles along N or just under, each of these is best served by one tile of its height.
 TILE_ROWS = [16, 32, 64, 128, 192, 256]
-WIDE = 132 * 128 - 16
+WIDE, WIDER = 132 * 128 - 16, 132 * 192 - 16
 
 
 def rescale(problem, factors):
@@ -86,8 +98,10 @@ def keep_only(problem, mask):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_tile(cuda, scheme, layout):
-    for m, out in zip(TILE_ROWS, itertools.cycle(FLOATS), strict=False):
-        problem = SCHEMES[scheme].but(m=m - 3, n=WIDE, k=1216, layout=layout, out=out).build(cuda)
+    tiles = [(m, WIDE) for m in TILE_ROWS] + [(m, WIDER) for m in (32, 64, 128)]
+    for index, (m, n) in enumerate(tiles):
+        out = FLOATS[(index - LAYOUTS.index(layout)) % 3]
+        problem = SCHEMES[scheme].but(m=m - 3, n=n, k=1216, layout=layout, out=out).build(cuda)
         # As small as real scales, which float16 weights can take in.
         rescale(problem, 2.0**-8)
         problem.check()
@@ -121,6 +135,7 @@ def test_edges_splits_and_outputs(cuda, scheme):
 def test_every_split_and_depth(cuda, scheme):
     base = SCHEMES[scheme].but(n=400, k=128 * 19, layout="preshuffled", bias="fp32")
     check_all(every(base, m=[20, 60, 250], split_k=range(1, 9)), cuda)
+    check_all(every(base.but(n=15 * 192, out="bf16"), m=[20, 60, 120], split_k=range(5, 9)), cuda)
     check_all(every(base.but(split_k=1), m=[20, 250], k=range(64, 1600, 192)), cuda)
 
 
@@ -211,11 +226,12 @@ def test_scales_of_every_size(cuda, scheme):
 
 @pytest.mark.parametrize("scheme", WIDE_SCALES)
 def test_a_rare_scale_far_from_the_rest(cuda, scheme):
-    # Token i sees only the i-th 32 of K, so a tiny scale cannot hide behind its neighbours.
+    # Token i sees only the i-th part of K, so a tiny scale cannot hide behind its neighbours.
+    part = min(SCHEMES[scheme].b_block[1], 32)
     for m in TILE_ROWS:
         problem = SCHEMES[scheme].but(m=m, n=WIDE, k=2048, layout="preshuffled").build(cuda)
         token, k = (torch.arange(size, device=cuda) for size in (m, 2048))
-        keep_only(problem, token[:, None] % 64 == k // 32)
+        keep_only(problem, token[:, None] % (2048 // part) == k // part)
         chance = problem.uniform(problem.b_scale.shape) * len(problem.b_scale) / 132
         exponents = torch.where(chance < 0.05, -110.0, torch.where(chance < 0.1, 105.0, -8.0))
         rescale(problem, 2.0**exponents)

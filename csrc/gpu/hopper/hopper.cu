@@ -16,14 +16,17 @@ Device prepare(int device) {
 }
 
 void run_pass(Pass pass, const GemmProblem& before, const GemmProblem& after, void* stream) {
+  const int bits = bits_of(before.a.format);
   const PassArguments args = {
       .source = before.a,
       .k = before.k,
       .group_scale = left_for_main_loop(before.a_scale),
       .target = const_cast<uint8_t*>(after.a.data),
       .target_stride = after.a.row_stride,
+      // 4-bit codes repeat often, and zero points leave their roundings nothing to cancel against.
+      .dither_gain = bits == 4 && before.b_zero.present() ? 1.4F : 1,
       .row_scales = static_cast<float*>(const_cast<void*>(after.a_scale.data))};
-  const auto widen = bits_of(before.a.format) == 4 ? widen_kernel<4> : widen_kernel<8>;
+  const auto widen = bits == 4 ? widen_kernel<4> : bits == 8 ? widen_kernel<8> : widen_kernel<16>;
   const int warps = std::min(ceil_div(before.k, kWidenRuns * kWidenRun * kWarpSize), 16);
   const Launch launch(before.m, warps * kWarpSize, 0, 1, stream);
   check(cudaLaunchKernelEx(launch.config(), pass == Pass::kCopy ? copy_kernel : widen, args),

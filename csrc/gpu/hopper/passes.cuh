@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "gpu/hopper/mixed/folding.h"
 #include "gpu/hopper/ptx.cuh"
 #include "gpu/hopper/values.cuh"
 
@@ -15,6 +16,7 @@ struct PassArguments {
   BlockValues group_scale;
   uint8_t* target;
   int64_t target_stride;
+  float dither_gain;
   float* row_scales;  // written if there are group scales
 };
 
@@ -33,73 +35,98 @@ static __global__ void copy_kernel(const __grid_constant__ PassArguments args) {
   for (int64_t i = threadIdx.x; i < bytes; i += blockDim.x) target[i] = source[i];
 }
 
-// A thread loads four runs of eight elements before it widens any. A run has one scale.
+// A thread loads two runs of eight elements before it widens any. A run has one scale.
 inline constexpr int kWidenRun = 8;
-inline constexpr int kWidenRuns = 4;
+inline constexpr int kWidenRuns = 2;
 
-// Codes times their group's scale, in bfloat16.
+// Writes the block's row times `shift`, and returns the size of the thread's largest result.
 template <int kBits>
-__global__ void widen_kernel(const __grid_constant__ PassArguments args) {
-  __shared__ float values[1 << kBits];
-  for (uint32_t code = threadIdx.x; code < 1 << kBits; code += blockDim.x) {
-    values[code] = decode(args.source.format, code);
-  }
-  start_pass();
+__device__ float widen_row(const PassArguments& args, const float* values, float shift) {
+  using Run = std::conditional_t<kBits == 16, __uint128_t,
+                                 std::conditional_t<kBits == 8, uint64_t, uint32_t>>;
   const int m = static_cast<int>(blockIdx.x);
   const uint8_t* const source = args.source.data + m * args.source.row_stride;
   const int64_t source_bytes = int64_t{args.k} * kBits / 8;
-  prefetch_l1(source + min(int64_t{threadIdx.x} * kWidenRuns * kBits, source_bytes - 1));
-
-  // Extreme scales could take elements or sums out of range although B's scales make up for them.
-  // Such a row is moved towards 1, and the GEMM's epilogue moves it back.
-  const BlockValues& scale = args.group_scale;
-  float largest = 0;
-  for (int64_t k = int64_t{threadIdx.x} << scale.k_shift; k < args.k;
-       k += int64_t{blockDim.x} << scale.k_shift) {
-    largest = fmaxf(largest, fabsf(scale.at(m, static_cast<int>(k), 1)));
-  }
-  const bool is_huge = __syncthreads_or(largest > 0x1p64F) != 0;
-  const bool is_tiny = __syncthreads_and(largest < 0x1p-64F) != 0;
-  const float shift = is_huge ? 0x1p-32F : is_tiny ? 0x1p32F : 1;
-  if (scale.present() && threadIdx.x == 0) args.row_scales[m] = 1 / shift;
-
-  using Run = std::conditional_t<kBits == 8, uint64_t, uint32_t>;
   const bool is_aligned = (reinterpret_cast<uintptr_t>(source) | source_bytes) % sizeof(Run) == 0;
+  const BlockValues& scale = args.group_scale;
   const uint32_t runs = ceil_div(args.k, kWidenRun);
   auto* const target = reinterpret_cast<uint4*>(args.target + m * args.target_stride);
+  float largest = 0;
+#pragma unroll 1
   for (uint32_t first = threadIdx.x; first < runs; first += kWidenRuns * blockDim.x) {
     const auto run_at = [&](int r) { return min(first + r * blockDim.x, runs - 1); };
-    Run codes[kWidenRuns];
+    Run codes[kWidenRuns] = {};
+    if (is_aligned) {
 #pragma unroll
-    for (int r = 0; r < kWidenRuns; ++r) {
-      if (is_aligned) {
+      for (int r = 0; r < kWidenRuns; ++r)
         codes[r] = reinterpret_cast<const Run*>(source)[run_at(r)];
-        continue;
-      }
-      codes[r] = 0;
+    } else {
 #pragma unroll 1
       for (int i = 0; i < kBits; ++i) {
-        codes[r] |= Run{source[min(int64_t{run_at(r)} * kBits + i, source_bytes - 1)]} << 8 * i;
+#pragma unroll
+        for (int r = 0; r < kWidenRuns; ++r) {
+          const int64_t byte = int64_t{run_at(r)} * kBits + i;
+          if (byte < source_bytes) codes[r] |= Run{source[byte]} << 8 * i;
+        }
       }
     }
     float scales[kWidenRuns];
-    gather(scales, scale, 1.0F, [&](int r) { return index_in(scale, m, run_at(r) * kWidenRun); });
+    load_scales(scales, scale, [&](auto code, auto& into) {
+#pragma unroll
+      for (int r = 0; r < kWidenRuns; ++r) {
+        code = static_cast<const decltype(code)*>(
+            scale.data)[index_in(scale, m, run_at(r) * kWidenRun)];
+        into[r] = uint32_t{code} << (32 - 8 * sizeof(code));
+      }
+    });
 #pragma unroll
     for (int r = 0; r < kWidenRuns; ++r) {
       float wide[kWidenRun];
 #pragma unroll
       for (int i = 0; i < kWidenRun; ++i) {
-        // Equal codes would all round the same way, and on data of one sign those errors add up. A
-        // dither of less than half a bfloat16 step spreads them, and leaves exact products alone.
-        const float dither = 1 + static_cast<float>(2 * i + 1 - kWidenRun) * 0x1p-12F;
-        wide[i] = values[codes[r] >> i * kBits & (1 << kBits) - 1] * (scales[r] * shift) * dither;
+        const auto code = static_cast<uint32_t>(codes[r] >> i * kBits) & (1 << kBits) - 1;
+        const float value = kBits < 16 ? values[code]
+                            : args.source.format == Format::kBFloat16
+                                ? __uint_as_float(code << 16)
+                                : __half2float(__ushort_as_half(code));
+        wide[i] = value * (scales[r] * shift);
+        largest = fmaxf(largest, fabsf(wide[i]));
+        const bool is_exact = (__float_as_uint(wide[i]) & 0xFFFF) == 0;
+        if (!is_exact) wide[i] *= 1 + args.dither_gain * mixed::dither(i);
       }
-      if (first + r * blockDim.x >= runs) return;
+      if (first + r * blockDim.x >= runs) break;
       target[run_at(r)] = {pack_pair(Format::kBFloat16, wide[0], wide[1]),
                            pack_pair(Format::kBFloat16, wide[2], wide[3]),
                            pack_pair(Format::kBFloat16, wide[4], wide[5]),
                            pack_pair(Format::kBFloat16, wide[6], wide[7])};
     }
+  }
+  return largest;
+}
+
+// Codes times their group's scale, in bfloat16.
+template <int kBits>
+__global__ void widen_kernel(const __grid_constant__ PassArguments args) {
+  constexpr uint32_t kCodes = kBits == 16 ? 1 : 1 << kBits;  // 16 bits need no table
+  __shared__ float values[kCodes];
+  for (uint32_t code = threadIdx.x; code < kCodes; code += blockDim.x) {
+    values[code] = decode(args.source.format, code);
+  }
+  __syncthreads();
+  start_pass();
+
+  // Extreme scales could take elements or sums out of range although B's scales make up for them.
+  // Such a row is written again, nearer to 1, and the GEMM's epilogue moves it back.
+  float shift = 1;
+  while (true) {
+    const float largest = widen_row<kBits>(args, values, shift);
+    if (!args.group_scale.present()) return;
+    if (threadIdx.x == 0) args.row_scales[blockIdx.x] = 1 / shift;
+    if (shift != 1) return;
+    const bool is_huge = __syncthreads_or(largest > 0x1p64F) != 0;
+    const bool is_tiny = __syncthreads_and(largest < 0x1p-64F) != 0;
+    if (!is_huge && !is_tiny) return;
+    shift = is_huge ? 0x1p-32F : 0x1p32F;
   }
 }
 

@@ -19,12 +19,12 @@ int64_t row_bytes_after(const GemmProblem& p, Pass pass) {
 }
 
 bool may_widen(const GemmProblem& p) {
-  // Unless the scales are powers of two, widening rounds. 4-bit codes have too few values for those
-  // errors to cancel against weights that zero points make lopsided.
+  // Unless the scales are powers of two, widening rounds. In long groups, 4-bit codes have too few
+  // values for those errors to cancel against weights that zero points make lopsided.
   const bool rounds = p.a_scale.varies_along_k() && p.a_scale.format != Format::kE8M0;
-  const int bits = bits_of(p.a.format);
-  return (bits == 8 || (bits == 4 && !(rounds && p.b_zero.present()))) &&
-         p.a_scale.index(p.m - 1, p.k - 1) <= kLargestExtent;
+  const bool adds_up = bits_of(p.a.format) == 4 && rounds && p.b_zero.present() &&
+                       std::min(p.a_scale.k_shift, p.b_zero.k_shift) > 7;
+  return !adds_up && p.a_scale.index(p.m - 1, p.k - 1) <= kLargestExtent;
 }
 
 template <typename KernelPlan>
@@ -66,7 +66,8 @@ std::string name_of(const Plan& plan) {
   const std::string pass = std::array{"", "copy+", "widen+"}[static_cast<int>(plan.pass)];
   const auto shape = [](int m, int n) { return std::to_string(m) + "x" + std::to_string(n); };
   if (const auto* chosen = std::get_if<mixed::Plan>(&plan.kernel)) {
-    return pass + "mixed/" + shape(chosen->tile_m(), mixed::kTileN);
+    const mixed::Kernel& kernel = mixed::kKernels[chosen->kernel];
+    return pass + "mixed/" + shape(kernel.m, kernel.n);
   }
   const fp8::Tile& tile = fp8::kTiles[std::get<fp8::Plan>(plan.kernel).tile];
   return pass + (tile.kernel == fp8::Kernel::kDecode ? "fp8/decode/" : "fp8/prefill/") +

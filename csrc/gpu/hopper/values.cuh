@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -60,6 +61,50 @@ __device__ void gather(float (&result)[kCount], const BlockValues& values, float
 #pragma unroll
       for (int i = 1; i < kCount; ++i) result[i - 1] = result[i];
       result[kCount - 1] = decoded;
+    }
+  }
+}
+
+// Like gather(), for loops that must keep up with scales of any dtype. `read(Code{}, codes)` puts
+// the scales' codes into the top bits of words.
+template <int kCount, typename Read>
+__device__ void load_scales(float (&result)[kCount], const BlockValues& scale, Read read) {
+  uint32_t codes[kCount];
+  const auto decode_all = [&](auto decode_one) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) result[i] = decode_one(codes[i]);
+  };
+  if (!scale.present()) {
+#pragma unroll
+    for (float& value : result) value = 1;
+  } else if (scale.format == Format::kFloat32) {
+    read(uint32_t{}, codes);
+    decode_all([](uint32_t code) { return __uint_as_float(code); });
+  } else if (bits_of(scale.format) == 16) {
+    read(uint16_t{}, codes);
+    if (scale.format == Format::kFloat16) {
+      decode_all([](uint32_t code) { return __high2float(bit_cast<__half2>(code)); });
+    } else {
+      decode_all([](uint32_t code) { return __uint_as_float(code); });
+    }
+  } else {
+    read(uint8_t{}, codes);
+    if (scale.format == Format::kE8M0) {
+      // 255 becomes infinity, which makes the same results non-finite as NaN would.
+      decode_all([](uint32_t code) { return __uint_as_float(max(code >> 1, 1U << 22)); });
+    } else if (scale.format == Format::kE4M3) {
+      decode_all([](uint32_t code) {
+        return __high2float(__nv_cvt_fp8x2_to_halfraw2(code >> 16, __NV_E4M3));
+      });
+    } else {
+#pragma unroll 1
+      for (int round = 0; round < kCount; ++round) {
+        const uint32_t decoded = __float_as_uint(decode(scale.format, codes[0] >> 24));
+#pragma unroll
+        for (int i = 1; i < kCount; ++i) codes[i - 1] = codes[i];
+        codes[kCount - 1] = decoded;
+      }
+      decode_all([](uint32_t code) { return __uint_as_float(code); });
     }
   }
 }

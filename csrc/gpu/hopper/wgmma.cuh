@@ -55,7 +55,8 @@ __device__ inline void wgmma_commit_group() {
 template <typename Value, int kCount>
 __device__ void fence_registers(Value (&values)[kCount]) {
 #pragma unroll
-  for (Value& value : values) {
+  for (int i = 0; i < kCount; ++i) {  // NOLINT(modernize-loop-convert): that may stay rolled
+    Value& value = values[i];
     if constexpr (std::is_same_v<Value, float>) {
       asm volatile("" : "+f"(value)::"memory");
     } else {

@@ -37,11 +37,22 @@ __device__ uint32_t multiply_pair(uint32_t pair, const Pair<kMath>& factor) {
   return bit_cast<uint32_t>(__hmul2(bit_cast<Pair<kMath>>(pair), factor));
 }
 
-// Minus a zero point, times 2^-shrinkage.
+template <Format kMath>
+__device__ uint32_t multiply_add(uint32_t pair, const Pair<kMath>& factor,
+                                 const Pair<kMath>& term) {
+  return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<kMath>>(pair), factor, term));
+}
+
+// Minus the zero point in each half, times 2^-shrinkage.
+template <Format kMath>
+__device__ uint32_t offsets_for(uint32_t zero_points) {
+  constexpr uint32_t kFactor = power_bits(kMath, exponent_bias(kMath)) | 0x8000;
+  return multiply_pair<kMath>(zero_points, both<kMath>(kFactor, 0));
+}
+
 template <Format kMath>
 __device__ uint32_t offset_for(uint32_t zero_point) {
-  constexpr uint32_t kFactor = power_bits(kMath, exponent_bias(kMath)) | 0x8000;
-  return multiply_pair<kMath>(zero_point * kBothHalves, both<kMath>(kFactor, 0));
+  return offsets_for<kMath>(zero_point * kBothHalves);
 }
 
 template <Format kMath>
@@ -58,52 +69,54 @@ __device__ uint32_t convert_e4m3(uint32_t codes) {
   return prmt(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
 }
 
-// Any other FP8 format. A code's bits move to their places in a bfloat16, and a multiplication
-// mends the exponent's bias, for subnormals too. A code that is not finite is multiplied by NaN.
+// Any FP8 format to bfloat16. A code's bits move to their places, which is right for subnormals
+// too. Codes that are not finite become numbers on the way, so each row of B keeps watch for them:
+// OCP's are the largest in size, and FNUZ's is a negative zero, the least as an integer.
 struct Fp8Decoder {
-  static constexpr uint32_t kNan = 0x7FFF;
-
   static Fp8Decoder of(Format format) {
-    const bool fnuz = format != Format::kE5M2;
-    const bool e4m3 = format == Format::kE4M3Fnuz;
-    const int shift = e4m3 ? 4 : 5;
-    const int bias = (e4m3 ? 7 : 15) + (fnuz ? 1 : 0);
+    const int shift = format == Format::kE4M3 || format == Format::kE4M3Fnuz ? 4 : 5;
     return {.raise = 1U << shift,
             .mask = (0x8000U | 0x7FU << shift) * kBothHalves,
-            .special_mask = (fnuz ? 0xFFU : 0x7CU) * kBothHalves,
-            .special_code = (fnuz ? 0x80U : 0x7CU) * kBothHalves,
-            .factor_less_nan = power_bits(Format::kBFloat16, 127 - bias) - kNan};
+            .least_special = format == Format::kE4M3   ? 0x7FU << shift
+                             : format == Format::kE5M2 ? 0x7CU << shift
+                                                       : 0x8000};
   }
 
-  // Each half of `codes` is one sign-extended byte.
-  template <Format kMath>
-  [[nodiscard]] __device__ uint32_t convert(uint32_t codes) const {
-    const uint32_t finite = __vminu2((codes & special_mask) ^ special_code, kBothHalves);
-    const auto factors = bit_cast<__nv_bfloat162>(finite * factor_less_nan + kNan * kBothHalves);
-    const uint32_t pair = multiply_pair<Format::kBFloat16>(codes * raise & mask, factors);
-    if constexpr (kMath == Format::kBFloat16) return pair;
-    return bit_cast<uint32_t>(
-        __float22half2_rn(__bfloat1622float2(bit_cast<__nv_bfloat162>(pair))));
+  template <Format kB>
+  __device__ static void watch(uint32_t& extremes, uint32_t pair) {
+    using Two = __nv_bfloat162;
+    extremes =
+        kB == Format::kE4M3Fnuz
+            ? __vmins2(extremes, pair)
+            : bit_cast<uint32_t>(__hmax2(bit_cast<Two>(extremes), __habs2(bit_cast<Two>(pair))));
+  }
+
+  [[nodiscard]] __device__ bool saw_special(uint32_t extremes) const {
+    const auto is_special = [&](uint32_t half) { return half >= least_special && half <= 0x8000; };
+    return is_special(extremes & 0xFFFF) || is_special(extremes >> 16);
   }
 
   uint32_t raise;
   uint32_t mask;
-  uint32_t special_mask;
-  uint32_t special_code;
-  uint32_t factor_less_nan;
+  uint32_t least_special;
 };
 
 // What convert_pair() gives the permute.
-template <Format kB>
+template <Format kB, Format kMath = Format::kBFloat16>
 __device__ uint32_t lane_selector() {
   const uint32_t pair = lane_index() % 4;
   switch (kB) {
     case Format::kInt4: return pair * 0x1111;
     case Format::kFp4: return pair * 0x1111 + 0xC480;
     case Format::kInt8: return pair * 0x2222 + 0x0100;
-    case Format::kE4M3: return pair * 0x2222 + 0x0010;
-    default: return pair * 0x2222 + 0x9180;
+    default: return pair * 0x2222 + (kMath == Format::kFloat16 ? 0x0010 : 0x9180);
   }
+}
+
+// The lane's pair among eight INT4 codes. The second nibble stays four bits up, and so takes a
+// sixteenth of the first one's factor.
+__device__ inline uint32_t bare_nibbles(uint32_t codes, uint32_t selector) {
+  return prmt(codes, 0, selector) & 0x00F0000F;
 }
 
 // The lane's pair among eight codes, times 2^-shrinkage. 4-bit codes are all in `first`.
@@ -116,25 +129,22 @@ __device__ uint32_t convert_pair(uint32_t first, uint32_t second, uint32_t selec
   const auto as_pair = [](uint32_t bits) { return bit_cast<Pair<kMath>>(bits); };
   constexpr uint32_t kLargest = power_bits(kMath, exponent_bias(kMath));
   if constexpr (kB == Format::kInt4) {
-    // The high nibble stays four bits up, and takes a smaller factor.
     constexpr uint32_t kFactors = power_bits(kMath, exponent_bias(kMath) - 4) << 16 | kLargest;
-    const uint32_t nibbles = prmt(first, 0, selector) & 0x00F0000F;
-    return bit_cast<uint32_t>(__hfma2(as_pair(nibbles), as_pair(kFactors), offset));
+    return multiply_add<kMath>(bare_nibbles(first, selector), as_pair(kFactors), offset);
   } else if constexpr (kB == Format::kInt8) {
     constexpr uint32_t kMinus128 = power_bits(kMath, 7 - shrinkage(kMath, kB)) | 0x8000;
     const uint32_t bytes = lop3_and_xor(prmt(first, second, selector), 0x00FF00FF, 0x00800080);
-    return bit_cast<uint32_t>(
-        __hfma2(as_pair(bytes), as_pair(kLargest * kBothHalves), as_pair(kMinus128 * kBothHalves)));
+    return multiply_add<kMath>(bytes, both<kMath>(kLargest, 0), both<kMath>(kMinus128, 0));
   } else if constexpr (kB == Format::kFp4) {
     // Each nibble goes to the top of a byte, under a byte of its sign. Its other three bits then
     // move across the boundary of exponent and mantissa, which is right for the subnormal 0.5 too.
     constexpr int kPlace = mantissa_bits(kMath) - 1;
     return prmt(first << 4, first, selector) << (kPlace - 4) &
            (0x8000U | 7U << kPlace) * kBothHalves;
-  } else if constexpr (kB == Format::kE4M3) {
+  } else if constexpr (kMath == Format::kFloat16) {
     return convert_e4m3<kMath>(prmt(first, second, selector));
   } else {
-    return decoder.convert<kMath>(prmt(first, second, selector));
+    return prmt(first, second, selector) * decoder.raise & decoder.mask;
   }
 }
 

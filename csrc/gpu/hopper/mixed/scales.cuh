@@ -14,32 +14,48 @@ namespace torch_ck::gpu::hopper::mixed {
 // A kernel's argument.
 struct Groups {
   Scaling scaling;
-  uint8_t log2_step_entries;  // a step has 1, 2 or 4 entries for each row
-  bool in_words;              // for kPacked: each four scales of 8 bits are an aligned word
+  uint8_t log2_step_entries;  // of each row
+  bool in_runs;               // what a lane takes of a row is one aligned vector
+  int table_steps;
   int n;
   int k;
   Window window;
-  float gain;  // 2^(shrinkage + window.gain)
+  float gain;                 // 2^(window.shrinkage + window.gain)
+  uint32_t entry_offsets[8];  // in bytes, from a step's first entry to that of each wgmma
+  uint32_t step_bytes;        // from one step's entries to the next one's
   ExpertValues scale;
   ExpertValues zero_point;
 };
 
-// What one row of B needs for one group, or for four groups of kPacked. A factor is the 16-bit
-// number that the weights are multiplied by. It is valid only if the whole table is within the
-// window.
-//
-//           Within the window                                    Outside of it
-//   kPacked four factors                                         the four scales' codes
-//   others  x: the scale; y: the zero point's offset, a factor   the same, without the factor
-using Entry = uint2;
+inline constexpr int kRowPairs = kWgmmaRows / 2;  // a math thread has one
+inline constexpr int kTableEntries = 8;
+inline constexpr int kPackedEntries = 4;
 
-inline constexpr int kTableEntries = 4;
+// Some entries along K for each of a math warp group's 64 rows. A factor is the 16-bit number that
+// weights are multiplied by. Unless packed, an entry is one group, and each of its words has a half
+// for either row of a pair:
+//
+//   kFolded    x: the factor; y: in bfloat16, its product with minus the zero point
+//   kDithered  x: the factor; y: in bfloat16, the rest of the scale
+//   kRescaled  x: the factor; y: bits 8 to 23 of the scale's mantissa as a float
+//   kPacked    x and y: four groups' factors for the first row; z and w: for the second
+//
+// If any scale is outside the window, x and y are the two rows' scales as floats instead, and
+// packed entries have the scales' codes.
+template <bool kHasOffsets>
+struct Table {
+  union {
+    uint2 entries[kTableEntries][kRowPairs];
+    uint4 packed[kPackedEntries][kRowPairs];
+  };
+  uint32_t offsets[kHasOffsets ? kTableEntries : 1][kRowPairs];  // of INT4's zero points
+};
+
 inline constexpr int kTables = 2;
 
-// A ring of tables for one math warp group's 64 rows, with four entries along K for each row.
-struct ScaleTables {
-  // The entries of a thread's two rows lie side by side.
-  uint4 entries[kTables][kGroupWarps][kTableEntries][8];
+template <bool kHasOffsets>
+struct Tables {
+  Table<kHasOffsets> ring[kTables];
   uint64_t full[kTables];
   uint64_t empty[kTables];
   int in_window[kTables];
@@ -50,194 +66,270 @@ struct ScaleTables {
       ptx::mbarrier_init(&empty[table], kGroupThreads);
     }
   }
-
-  // `own` is the address of the thread's first entries in a table.
-  __device__ static void read(Entry (&two_rows)[2], uint32_t own, int entry) {
-    const uint4 two = ld_shared_v4(own + entry * sizeof(entries[0][0][0]));
-    two_rows[0] = {two.x, two.y};
-    two_rows[1] = {two.z, two.w};
-  }
 };
 
-// A lane of the loading warp takes one entry of two rows for each math warp.
-inline constexpr int kLaneEntries = 2 * kGroupWarps;
-using LaneEntries = Entry[kLaneEntries];
-
-struct LaneRows {
-  uint32_t rows[kLaneEntries];  // of the scales, and of the zero points, which are blocked alike
+// The part of B's scales that a table is for. Groups past the end of K repeat the last ones.
+struct Patch {
   int expert;
+  int n;
+  int k;
 
-  // The value at `k` in each row, taken as a Code of kWidth values.
-  template <typename Code, int kWidth = 1>
-  __device__ void read(uint32_t (&codes)[kLaneEntries], const ExpertValues& values, int k) const {
-    const uint32_t first = expert * values.expert_stride + index_in(values, 0, k);
-    const Code* const column = static_cast<const Code*>(values.data) + first / kWidth;
-    const uint32_t stride = static_cast<uint32_t>(values.row_stride) / kWidth;
-#pragma unroll
-    for (int i = 0; i < kLaneEntries; ++i) codes[i] = column[rows[i] * stride];
+  [[nodiscard]] __device__ uint32_t index(const ExpertValues& values, int row, int at_k) const {
+    return expert * values.expert_stride + index_in(values, row, at_k);
   }
 };
 
-__device__ inline uint32_t lesser_half(uint32_t two) { return min(two & 0xFFFF, two >> 16); }
-__device__ inline uint32_t greater_half(uint32_t two) { return max(two & 0xFFFF, two >> 16); }
+// The next two functions fill a table once `wait` returns, and say whether it is within the window.
 
-// These two fill a lane's entries for the groups from `k` on, and say whether the table is within
-// the window. Groups past the end of K repeat the last ones.
-
-template <Format kMath>
-__device__ bool load_packed_entries(LaneEntries& entries, const Groups& groups,
-                                    const LaneRows& rows, int k) {
-  const int group = 1 << groups.scale.k_shift;
-  const int last_pair = (groups.k - 1) & -2 * group;
-  const Pair<kMath> gain = both<kMath>(pack_pair(kMath, groups.gain, 0), 0);
-  uint32_t least = ~0U;
-  uint32_t most = 0;
-  if (groups.scale.format == kMath) {
-    uint32_t pairs[2][kLaneEntries];
-    rows.read<uint32_t, 2>(pairs[0], groups.scale, min(k, last_pair));
-    rows.read<uint32_t, 2>(pairs[1], groups.scale, min(k + 2 * group, last_pair));
+// A lane takes one entry of two rows for each math warp.
+template <Format kMath, bool kHasOffsets, typename Wait>
+__device__ bool fill_packed(Table<kHasOffsets>& table, const Groups& groups, Patch patch,
+                            Wait wait) {
+  constexpr int kRows = 2 * kGroupWarps;
+  const ExpertValues& scale = groups.scale;
+  const int group = 1 << scale.k_shift;
+  const int k = patch.k + lane_index() / 8 * 4 * group;
+  const auto address = [&](int i, int at_k) {
+    const int row = min(patch.n + i / 2 * 16 + lane_index() % 8 * 2 + i % 2, groups.n - 1);
+    return static_cast<const uint8_t*>(scale.data) + patch.index(scale, row, at_k);
+  };
+  uint32_t bytes[kRows];
+  if (groups.in_runs) {
 #pragma unroll
-    for (int i = 0; i < 2 * kLaneEntries; ++i) {
-      const uint32_t sizes = pairs[i % 2][i / 2] & 0x7FFF7FFF;
-      least = __viaddmin_u16x2(sizes, ~0U, least);  // less one, which takes zeros out
-      most = __vmaxu2(most, sizes);
+    for (int i = 0; i < kRows; ++i) {
+      bytes[i] = *reinterpret_cast<const uint32_t*>(address(i, min(k, groups.k - 1) & -4 * group));
     }
-    const auto bits_of_power = [](int exponent) {
-      return pack_pair(kMath, detail::power_of_two(exponent), 0);
-    };
-    const bool fits =
-        __all_sync(kAllLanes, lesser_half(least) + 1 >= bits_of_power(groups.window.lowest) &&
-                                  greater_half(most) < bits_of_power(groups.window.highest)) != 0;
-#pragma unroll
-    for (int i = 0; i < kLaneEntries; ++i) {
-      entries[i] = {fits ? multiply_pair<kMath>(pairs[0][i], gain) : pairs[0][i],
-                    fits ? multiply_pair<kMath>(pairs[1][i], gain) : pairs[1][i]};
-    }
-    return fits;
-  }
-
-  uint32_t bytes[kLaneEntries];
-  if (groups.in_words) {
-    rows.read<uint32_t, 4>(bytes, groups.scale, min(k, groups.k - 1) & -4 * group);
   } else {
-    uint32_t high[kLaneEntries];
-    rows.read<uint16_t, 2>(bytes, groups.scale, min(k, last_pair));
-    rows.read<uint16_t, 2>(high, groups.scale, min(k + 2 * group, last_pair));
+    const int last = (groups.k - 1) & -2 * group;
 #pragma unroll
-    for (int i = 0; i < kLaneEntries; ++i) bytes[i] |= high[i] << 16;
-  }
-  if (groups.scale.format == Format::kE4M3) {
-#pragma unroll
-    for (int i = 0; i < kLaneEntries; ++i) {
-      entries[i] = {multiply_pair<kMath>(convert_e4m3<kMath>(bytes[i]), gain),
-                    multiply_pair<kMath>(convert_e4m3<kMath>(bytes[i] >> 16), gain)};
+    for (int i = 0; i < kRows; ++i) {
+      bytes[i] = *reinterpret_cast<const uint16_t*>(address(i, min(k, last))) |
+                 *reinterpret_cast<const uint16_t*>(address(i, min(k + 2 * group, last))) << 16;
     }
-    return true;
   }
+
+  uint32_t halves[2 * kRows];
+  bool fits = true;
+  if (scale.format == Format::kE4M3) {
+    const Pair<kMath> gain = both<kMath>(pack_pair(kMath, groups.gain, 0), 0);
 #pragma unroll
-  for (int i = 0; i < kLaneEntries; ++i) {
-    entries[i] = {prmt(bytes[i], 0, 0x4140), prmt(bytes[i], 0, 0x4342)};
-    least = __vimin3_u16x2(least, entries[i].x, entries[i].y);
-    most = __vimax3_u16x2(most, entries[i].x, entries[i].y);
-  }
-  const int lowest = static_cast<int>(lesser_half(least)) - 127;
-  const int highest = static_cast<int>(greater_half(most)) - 127;
-  const bool fits = lowest >= groups.window.lowest && highest < groups.window.highest;
-  if (__all_sync(kAllLanes, fits) == 0) return false;
-  const int gain_exponent = (__float_as_int(groups.gain) >> 23) - 127;
-  const uint32_t rebias = (gain_exponent + exponent_bias(kMath) - 127) * kBothHalves;
+    for (int i = 0; i < 2 * kRows; ++i) {
+      halves[i] = multiply_pair<kMath>(convert_e4m3<kMath>(bytes[i / 2] >> i % 2 * 16), gain);
+    }
+  } else {
+    uint32_t least = ~0U;
+    uint32_t most = 0;
 #pragma unroll
-  for (Entry& entry : entries) {
-    entry.x = (entry.x + rebias) << mantissa_bits(kMath);
-    entry.y = (entry.y + rebias) << mantissa_bits(kMath);
+    for (int i = 0; i < 2 * kRows; ++i) {
+      halves[i] = prmt(bytes[i / 2], 0, i % 2 == 0 ? 0x4140 : 0x4342);
+      least = __vminu2(least, halves[i]);
+      most = __vmaxu2(most, halves[i]);
+    }
+    const Window& window = groups.window;
+    const int lowest = static_cast<int>(min(least & 0xFFFF, least >> 16)) - 127;
+    const int highest = static_cast<int>(max(most & 0xFFFF, most >> 16)) - 127;
+    fits = __all_sync(kAllLanes, lowest >= window.lowest && highest < window.highest) != 0;
+    const int rebias = window.shrinkage + window.gain + exponent_bias(kMath) - 127;
+    const uint32_t factor = fits ? 1 << mantissa_bits(kMath) : 1;
+    const uint32_t term = fits ? rebias * kBothHalves * factor : 0;
+#pragma unroll
+    for (uint32_t& two : halves) two = two * factor + term;
   }
-  return true;
+  wait();
+#pragma unroll
+  for (int warp = 0; warp < kGroupWarps; ++warp) {
+    const uint32_t* const four = &halves[4 * warp];
+    table.packed[lane_index() / 8][warp * 8 + lane_index() % 8] = {four[0], four[1], four[2],
+                                                                   four[3]};
+  }
+  return fits;
 }
 
-template <Format kMath>
-__device__ bool load_entries(LaneEntries& entries, const Groups& groups, const LaneRows& rows,
-                             int k) {
-  k = min(k, groups.k - 1);
-  uint32_t zero_points[kLaneEntries];
+// The codes of a lane's two rows for each entry, in the top bits of a word.
+template <typename Code>
+__device__ void read_codes(uint32_t (&codes)[2 * kTableEntries], const ExpertValues& values,
+                           const Groups& groups, Patch patch) {
+  constexpr int kBits = 8 * sizeof(Code);
+  struct alignas(lesser<int>(16, kTableEntries * sizeof(Code))) Run {
+    uint32_t words[kTableEntries * kBits / 32];
+  };
+  const auto* const first = static_cast<const Code*>(values.data);
+  const int entry_k = 128 >> groups.log2_step_entries;
+  const auto row_of = [&](int row) { return min(patch.n + 2 * lane_index() + row, groups.n - 1); };
+  if (groups.in_runs) {
 #pragma unroll
-  for (uint32_t& zero_point : zero_points) zero_point = kInt4DefaultZero;
-  if (groups.zero_point.present()) rows.read<uint8_t>(zero_points, groups.zero_point, k);
-  const ExpertValues& values = groups.scale;
-  const auto stride = static_cast<uint32_t>(values.row_stride);
-  float scales[kLaneEntries];
-  gather(
-      scales, values, 1.0F, [&](int i) { return rows.rows[i] * stride; },
-      rows.expert * values.expert_stride + index_in(values, 0, k));
-
-  // A subnormal scale has no power of two in its exponent bits.
-  const float lowest = detail::power_of_two(max(groups.window.lowest, -126));
-  const float highest = detail::power_of_two(groups.window.highest);
-  const uint32_t folded_bits = groups.scaling == Scaling::kFolded ? ~0U : 0xFF800000;
-  bool fits = true;
+    for (int row = 0; row < 2; ++row) {
+      const auto* const at =
+          reinterpret_cast<const Run*>(first + patch.index(values, row_of(row), patch.k));
+      const Run run = *at;
+      if (patch.k + kTableEntries * entry_k < groups.k) prefetch_l1(at + 1);
 #pragma unroll
-  for (int i = 0; i < kLaneEntries; ++i) {
-    const float size = fabsf(scales[i]);
-    fits &= size < highest && (size >= lowest || size == 0);
-    const uint32_t bits = __float_as_uint(scales[i]);
-    const uint32_t factor = pack_pair(kMath, __uint_as_float(bits & folded_bits) * groups.gain, 0);
-    entries[i] = {bits, prmt(offset_for<kMath>(zero_points[i]), factor, 0x5410)};
+      for (int i = 0; i < kTableEntries; ++i) {
+        codes[2 * i + row] = run.words[i * kBits / 32] >> i * kBits % 32 << (32 - kBits);
+      }
+    }
+    return;
   }
-  return __all_sync(kAllLanes, fits) != 0;
+#pragma unroll
+  for (int i = 0; i < 2 * kTableEntries; ++i) {
+    const int k = min(patch.k + i / 2 * entry_k, groups.k - 1);
+    codes[i] = uint32_t{first[patch.index(values, row_of(i % 2), k)]} << (32 - kBits);
+  }
+}
+
+// A lane takes all entries of one pair of rows.
+template <Format kMath, bool kHasOffsets, typename Wait>
+__device__ bool fill_entries(Table<kHasOffsets>& table, const Groups& groups, Patch patch,
+                             Wait wait) {
+  uint32_t codes[2 * kTableEntries];
+  uint32_t zero_bytes[kTableEntries / 2];
+#pragma unroll
+  for (uint32_t& four : zero_bytes) four = kInt4DefaultZero * 0x01010101;
+  if (kHasOffsets && groups.zero_point.present()) {
+    read_codes<uint8_t>(codes, groups.zero_point, groups, patch);
+#pragma unroll
+    for (int i = 0; i < kTableEntries / 2; ++i) {
+      const uint32_t* const four = &codes[4 * i];
+      zero_bytes[i] = prmt(prmt(four[0], four[1], 0x73), prmt(four[2], four[3], 0x73), 0x5410);
+    }
+  }
+  const auto zero_points = [&](int i) {
+    return prmt(zero_bytes[i / 2], 0, i % 2 == 0 ? 0x4140 : 0x4342);
+  };
+  float scales[2 * kTableEntries];
+  load_scales(scales, groups.scale, [&](auto code, auto& into) {
+    read_codes<decltype(code)>(into, groups.scale, groups, patch);
+  });
+
+  float most = 0;
+  uint32_t least = ~0U;  // twice the size, less one, which takes zeros out
+#pragma unroll
+  for (const float scale : scales) {
+    most = fmaxf(most, fabsf(scale));
+    least = min(least, 2 * __float_as_uint(scale) - 1);
+  }
+  const uint32_t lowest = 2 * __float_as_uint(detail::power_of_two(groups.window.lowest)) - 1;
+  const float highest = detail::power_of_two(groups.window.highest);
+  const bool fits = __all_sync(kAllLanes, least >= lowest && most < highest) != 0;
+
+  wait();
+  const auto fill = [&](auto entry_of) {
+#pragma unroll
+    for (int i = 0; i < kTableEntries; ++i) {
+      table.entries[i][lane_index()] = entry_of(scales[2 * i], scales[2 * i + 1], zero_points(i));
+    }
+  };
+  const auto factors = [&](float first, float second) {
+    return pack_pair(kMath, first * groups.gain, second * groups.gain);
+  };
+  const auto masked = [](float value, uint32_t mask) {
+    return __uint_as_float(__float_as_uint(value) & mask);
+  };
+  if (!fits) {
+    fill(
+        [](float first, float second, uint32_t) { return bit_cast<uint2>(float2{first, second}); });
+  } else if (kHasOffsets && groups.scaling == Scaling::kRescaled) {
+    fill([&](float first, float second, uint32_t) {
+      return uint2{factors(masked(first, 0xFF800000), masked(second, 0xFF800000)),
+                   prmt(__float_as_uint(first), __float_as_uint(second), 0x6521) | 0x80008000};
+    });
+  } else if (kMath == Format::kBFloat16 && groups.scaling == Scaling::kDithered &&
+             (groups.scale.format == Format::kFloat32 || groups.scale.format == Format::kFloat16)) {
+    fill([&](float first, float second, uint32_t) {
+      const float2 tops = {masked(first, 0xFFFF0000), masked(second, 0xFFFF0000)};
+      return uint2{factors(tops.x, tops.y), factors(first - tops.x, second - tops.y)};
+    });
+  } else {
+    const bool has_products = kHasOffsets && scales_bare_nibbles(kMath, groups.scaling);
+    fill([&](float first, float second, uint32_t zeros) {
+      const uint32_t two = factors(first, second);
+      return uint2{two,
+                   has_products ? multiply_pair<kMath>(zeros, -bit_cast<Pair<kMath>>(two)) : 0};
+    });
+  }
+  if constexpr (kHasOffsets) {
+#pragma unroll
+    for (int i = 0; i < kTableEntries; ++i) {
+      table.offsets[i][lane_index()] = offsets_for<kMath>(zero_points(i));
+    }
+  }
+  return fits;
+}
+
+__device__ inline const uint8_t* address_of(const ExpertValues& values, int expert, int row,
+                                            int k) {
+  const uint64_t index = expert * values.expert_stride + index_in(values, row, k);
+  // bits_of() would branch.
+  const bool has_16_bits = values.format == Format::kBFloat16 || values.format == Format::kFloat16;
+  const int log2_bytes = values.format == Format::kFloat32 ? 2 : has_16_bits ? 1 : 0;
+  return static_cast<const uint8_t*>(values.data) + (index << log2_bytes);
 }
 
 // Pulls the part of a row of values between two places along K into L2, if it is contiguous.
 __device__ inline void prefetch_row(const ExpertValues& values, int expert, int row, int first_k,
                                     int last_k) {
   if (!values.present() || values.k_stride > 1) return;
-  const auto address = [&](int k) {
-    const uint64_t index = expert * values.expert_stride + index_in(values, row, k);
-    return static_cast<const uint8_t*>(values.data) + index * (bits_of(values.format) / 8);
-  };
-  const uint8_t* const last = address(last_k);
+  const uint8_t* const last = address_of(values, expert, row, last_k);
 #pragma unroll 1
-  for (const uint8_t* sector = address(first_k); sector < last; sector += 32) prefetch_l2(sector);
+  for (const uint8_t* at = address_of(values, expert, row, first_k); at < last; at += 32) {
+    prefetch_l2(at);
+  }
   prefetch_l2(last);
 }
 
-// The work of the warp that serves the math warp group whose rows start at `first_row` of a tile.
+// Pulls into L2 what a block needs of one row's scales, or of its zero points.
 template <typename Config>
-__device__ void fill_tables(const Schedule& schedule, const Groups& groups, ScaleTables& tables,
-                            int first_row) {
-  constexpr int kStepK = Config::kStepK;
+__device__ void prefetch_groups(const Groups& groups, bool of_scales, Origin origin, int row,
+                                BlockRange steps) {
+  prefetch_row(of_scales ? groups.scale : groups.zero_point, origin.expert,
+               min(origin.n + row, groups.n - 1), steps.begin * Config::kStepK,
+               min(steps.end * Config::kStepK, groups.k) - 1);
+}
+
+// The math warps do that for a dense call's first tile, as they have nothing else to do yet.
+template <typename Config>
+__device__ void prefetch_first_groups(const Schedule& schedule, const Groups& groups, int thread) {
+  if (Config::is_grouped(schedule)) return;
+  const Work work(schedule);
+  Origin origin;
+  Scheduler<Config>(schedule).locate(work.first, origin);
+  if (thread < Config::kTileN) {
+    prefetch_groups<Config>(groups, true, origin, thread, work.steps);
+  } else {
+    prefetch_groups<Config>(groups, false, origin, thread - Config::kTileN, work.steps);
+  }
+}
+
+// The work of the warp that serves the math warp group whose rows start at `first_row` of a tile.
+// Tables start at whole multiples of their length along K, wherever the block's slice starts.
+// Every lane arrives on `started` once the first table's scales are here.
+template <typename Config, bool kHasOffsets>
+__device__ void fill_tables(const Schedule& schedule, const Groups& groups,
+                            Tables<kHasOffsets>& tables, uint64_t* started, int first_row) {
   const Work work(schedule);
   Scheduler<Config> scheduler(schedule);
-  const int lane_entry = lane_index() / 8;
-  const int table_steps = kTableEntries >> groups.log2_step_entries;
-  const int row_shift = (groups.zero_point.present() ? groups.zero_point : groups.scale).row_shift;
+  const int table_steps = groups.table_steps;
+  const int first_step = work.steps.begin & -table_steps;
   Cursor<kTables> at;
   Origin origin;
   for (int tile = work.first; scheduler.locate(tile, origin); tile += work.stride) {
+    const bool is_first = tile == work.first;
 #pragma unroll 1
-    for (int i = 0; i < 4; ++i) {
-      prefetch_row(i < 2 ? groups.scale : groups.zero_point, origin.expert,
-                   min(origin.n + first_row + i % 2 * kWarpSize + lane_index(), groups.n - 1),
-                   work.steps.begin * kStepK, min(work.steps.end * kStepK, groups.k) - 1);
+    for (int i = is_first && !Config::is_grouped(schedule) ? 4 : 0; i < 4; ++i) {
+      prefetch_groups<Config>(groups, i < 2, origin, first_row + i % 2 * kWarpSize + lane_index(),
+                              work.steps);
     }
     cudaGridDependencySynchronize();
-    LaneRows rows = {.expert = origin.expert};
-#pragma unroll
-    for (int i = 0; i < kLaneEntries; ++i) {
-      const int row = origin.n + first_row + i / 2 * 16 + lane_index() % 8 * 2 + i % 2;
-      rows.rows[i] = min(row, groups.n - 1) >> row_shift;
-    }
-    for (int step = work.steps.begin; step < work.steps.end; step += table_steps, at.advance()) {
-      const int k = step * kStepK + lane_entry * (kStepK >> groups.log2_step_entries);
-      LaneEntries entries;
-      const bool in_window = groups.scaling == Scaling::kPacked
-                                 ? load_packed_entries<Config::kMath>(entries, groups, rows, k)
-                                 : load_entries<Config::kMath>(entries, groups, rows, k);
-      mbarrier_wait(&tables.empty[at.stage], at.phase ^ 1);
-#pragma unroll
-      for (int warp = 0; warp < kGroupWarps; ++warp) {
-        const Entry* const two = &entries[2 * warp];
-        tables.entries[at.stage][warp][lane_entry][lane_index() % 8] = {two[0].x, two[0].y,
-                                                                        two[1].x, two[1].y};
-      }
+    for (int step = first_step; step < work.steps.end; step += table_steps, at.advance()) {
+      const Patch patch = {origin.expert, origin.n + first_row, step * Config::kStepK};
+      const auto wait = [&] {
+        if (is_first && step == first_step) ptx::mbarrier_arrive(started);
+        mbarrier_wait(&tables.empty[at.stage], at.phase ^ 1);
+      };
+      const bool in_window =
+          groups.scaling == Scaling::kPacked
+              ? fill_packed<Config::kMath>(tables.ring[at.stage], groups, patch, wait)
+              : fill_entries<Config::kMath>(tables.ring[at.stage], groups, patch, wait);
       if (lane_index() == 0) tables.in_window[at.stage] = in_window ? 1 : 0;
       ptx::mbarrier_arrive(&tables.full[at.stage]);
     }
