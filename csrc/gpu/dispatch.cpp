@@ -99,11 +99,14 @@ MixturePlan plan(const MoeProblem& problem, const Gpu& gpu) {
   const auto fused = gpu.wgmma ? moe::plan_fused(problem) : std::nullopt;
   // From about this many FP8 weights on, the fused kernel has enough tiles to fill the memory's
   // pipe.
-  constexpr double kManyWeights = 80e6;
+  constexpr double kManyWeights = 100e6;
   const double weights = 3.0 * problem.routing.tokens * problem.routing.choices * problem.hidden() *
                          problem.channels();
   if (fused && fused->family == moe::Family::kFp8 && weights > kManyWeights) return *fused;
-  if (const auto decode = moe::plan_decode(problem, gpu.info)) return *decode;
+  if (const auto decode = moe::plan_decode(problem, gpu.info)) {
+    const auto stream = fused ? moe::plan_stream(problem, fused->family, gpu.info) : std::nullopt;
+    return stream ? MixturePlan{*stream} : *decode;
+  }
   if (fused) return *fused;
   return moe::plan_sorted(problem, gpu.info, gpu.wgmma.has_value());
 }

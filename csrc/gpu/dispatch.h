@@ -33,7 +33,7 @@ ExpertsPlan plan(const GroupedProblem& problem, const Gpu& gpu);
 
 // For one problem of a list: a plan, if it should not join the others in the tile engine's launch.
 std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gpu);
-using MixturePlan = std::variant<moe::DecodePlan, moe::FusedPlan, moe::SortedPlan>;
+using MixturePlan = std::variant<moe::DecodePlan, moe::StreamPlan, moe::FusedPlan, moe::SortedPlan>;
 MixturePlan plan(const MoeProblem& problem, const Gpu& gpu);
 
 KernelChoice explain(const GemmProblem& problem, const Gpu& gpu);

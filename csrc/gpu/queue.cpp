@@ -96,8 +96,12 @@ void Queue::run(const MoeProblem& problem) const {
     run_plan(*sorted, problem, card.info, scratch(workspace_bytes(problem, *sorted)).get(), stream,
              [this](const GroupedProblem& product) { run(product); });
   } else if constexpr (kHasWgmma) {
-    const auto& fused = std::get<moe::FusedPlan>(chosen);
-    run_plan(fused, problem, card.info, scratch(workspace_bytes(problem, fused)).get(), stream);
+    if (const auto* fused = std::get_if<moe::FusedPlan>(&chosen)) {
+      run_plan(*fused, problem, card.info, scratch(workspace_bytes(problem, *fused)).get(), stream);
+    } else {
+      const auto& few = std::get<moe::StreamPlan>(chosen);
+      run_plan(few, problem, card.info, scratch(workspace_bytes(problem, few)).get(), stream);
+    }
   }
 }
 

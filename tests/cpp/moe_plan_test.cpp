@@ -51,6 +51,12 @@ TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
     for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kNvFp4}) {
       const Gpu card = *typical_gpu(target);
       const MixturePlan chosen = plan(mixture(scheme, 1, 2880, 704), card);
+      if (card.wgmma) {
+        // A block of each product must fit an SM, with 13 KB of its own beside this.
+        const auto& stream = std::get<StreamPlan>(chosen);
+        EXPECT_LE(stream.first.shared_bytes + stream.second.shared_bytes, 200 << 10);
+        continue;
+      }
       ASSERT_TRUE(std::holds_alternative<DecodePlan>(chosen)) << target;
       for (const DecodeShape& shape :
            {std::get<DecodePlan>(chosen).first, std::get<DecodePlan>(chosen).second}) {
@@ -58,6 +64,20 @@ TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
       }
     }
   }
+}
+
+TEST(MoePlan, AShortRowWithSeveralScalesIsNotFused) {
+  MoeProblem problem = mixture(kInt4Groups, 64, 2048, 128);
+  BlockValues& scale = problem.second.weights.first.b_scale;
+  scale.k_shift = kWholeAxis;
+  EXPECT_TRUE(plan_fused(problem).has_value());
+  scale.k_shift = 5;
+  EXPECT_FALSE(plan_fused(problem).has_value());
+}
+
+TEST(MoePlan, WideTilesNeedOneScaleForEachSpanOfRows) {
+  EXPECT_EQ(plan_fused(mixture(kFp8Block, 8192, 2048, 704)).value_or(FusedPlan{}).tile_m, 128);
+  EXPECT_EQ(plan_fused(mixture(kFp8Block, 8192, 2048, 208)).value_or(FusedPlan{}).tile_m, 64);
 }
 
 TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndSortedElsewhere) {

@@ -7,59 +7,100 @@
 
 namespace torch_ck::gpu::hopper::mixture {
 
+__device__ inline void sync_math_warps() { bar_sync(1, kMathWarps * kWarpSize); }
+
+// For row `i` of the tile.
+__device__ inline ColumnTerms terms_of(const Arguments& args, const Tile& tile, int i) {
+  const GroupedProblem& weights = args.product.weights;
+  const int row = clamped_weight_row(args, tile, i);
+  const auto at = [&](const BlockValues& values, int64_t stride, float if_absent) {
+    return advanced(values, tile.expert * stride).at(row, 0, if_absent);
+  };
+  return {at(args.row_scale, weights.strides.b_scale, kNoScale) *
+              at(weights.first.outer_scale, weights.strides.outer_scale, kNoScale),
+          at(weights.first.bias, weights.strides.bias, kNoBias)};
+}
+
 struct RowTerms {
   ColumnTerms of[2][2];  // by part and row
 };
 
-__device__ inline RowTerms row_terms(const Arguments& args, const Tile& tile, int warp) {
-  const GroupedProblem& weights = args.product.weights;
-  const GemmProblem& gemm = weights.first;
+// The four lanes that share rows look up one each.
+template <Family kFamily>
+__device__ RowTerms row_terms(const Arguments& args, const Tile& tile, int warp) {
   RowTerms terms;
-  // 4-bit weights meet all their scales in the main loop.
-  const bool has_row_scale =
-      bits_of(gemm.b.format) == 8 && gemm.b_scale.present() && !gemm.b_scale.varies_along_k();
-  if (!has_row_scale && !gemm.outer_scale.present() && !gemm.bias.present()) return terms;
-  // The four lanes that share rows look up one each.
-  const int own = lane_index() % 4;
-  const int row = clamped_weight_row(args, tile, own_row(args, warp, own / 2, own % 2));
-  const auto at = [&](const BlockValues& values, int64_t stride, float if_absent) {
-    return advanced(values, tile.expert * stride).at(row, 0, if_absent);
-  };
-  const float scale =
-      at(has_row_scale ? gemm.b_scale : BlockValues{}, weights.strides.b_scale, kNoScale) *
-      at(gemm.outer_scale, weights.strides.outer_scale, kNoScale);
-  const float bias = at(gemm.bias, weights.strides.bias, kNoBias);
+  if (!args.has_terms) return terms;
+  const int lane = lane_index() % 4;
+  const ColumnTerms own = terms_of(args, tile, own_row<kFamily>(args, warp, lane / 2, lane % 2));
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    terms.of[i / 2][i % 2] = {__shfl_sync(kAllLanes, scale, i, 4),
-                              __shfl_sync(kAllLanes, bias, i, 4)};
+    terms.of[i / 2][i % 2] = {__shfl_sync(kAllLanes, own.scale, i, 4),
+                              __shfl_sync(kAllLanes, own.bias, i, 4)};
   }
   return terms;
 }
 
-// Against 4-bit weights, a K block of 16-bit inputs is held in the order in which wgmma meets the
-// widened nibbles: element 32 t + 8 j + 4 c + s lies at 32 j + 8 s + 2 t + c.
-__device__ inline void read_in_nibble_order(const float* block, int piece, Values& values) {
+__device__ inline InputFormat next_format(const Arguments& args) {
+  return {.format = Format::kE4M3, .scale_format = args.next_scale_format, .k_shift = 7};
+}
+
+// A round's activations pass through shared memory, where eight lanes quantize a token's 128.
+__device__ inline void store_quantized(const Arguments& args, const Tile& tile, int warp, int first,
+                                       const Values& activations) {
+  auto* const staging = reinterpret_cast<float*>(shared_at(args.staging_at));
+  sync_math_warps();
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const auto two = *reinterpret_cast<const float2*>(block + 32 * (i / 2) + piece / 2 * 8 +
-                                                      4 * (i % 2) + piece % 2 * 2);
-    values[i] = two.x;
-    values[8 + i] = two.y;
+  for (int i = 0; i < kPieceElements; ++i) {
+    const int token = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+    staging[token * kStagingPitch + natural_row(warp, i / 2 % 2)] = activations[i];
+  }
+  sync_math_warps();
+
+  if (first + 4 * warp >= tile.m) return;
+  const int token = 4 * warp + lane_index() / 8;
+  const int piece = lane_index() % 8 * kPieceElements;
+  const int channels = args.product.n() / 2;
+  const bool has_token = first + token < tile.m;
+  Values values = {};
+  if (has_token && tile.n_tile * kHalfN + piece < channels) {
+#pragma unroll
+    for (int i = 0; i < kPieceElements; i += 4) {
+      *reinterpret_cast<float4*>(&values[i]) =
+          *reinterpret_cast<const float4*>(staging + token * kStagingPitch + piece + i);
+    }
+  }
+  InputRows rows = args.next_input;
+  rows.scale_format = Format::kFloat32;
+  store_piece(values, next_format(args), rows, tile.first_m + first + token,
+              tile.n_tile * kHalfN + piece, channels, has_token);
+}
+
+// A thread's two channels are neighbours in nibble order, and go straight from registers.
+template <Format kInput>
+__device__ void store_rounded(const Arguments& args, const Tile& tile, int warp, int first,
+                              const Values& activations) {
+  const InputRows& rows = args.next_input;
+  const int own_token = first + lane_index() % 4 * 2;
+  const auto stride = static_cast<uint32_t>(rows.stride);
+  uint8_t* const target = rows.data + ((tile.first_m + own_token) * stride +
+                                       2 * (tile.n_tile * kHalfN + nibble_place(warp)));
+  const bool is_padding = tile.n_tile * kHalfN + nibble_channel(warp, 0) >= args.product.n() / 2;
+#pragma unroll
+  for (int i = 0; i < kPieceElements / 2; ++i) {
+    const float* own = &activations[i / 2 * 4 + i % 2];
+    const uint32_t pair = round_pair<math_of(kInput)>(own[0], own[2]);
+    const int token = i / 2 * 8 + i % 2;
+    if (token < tile.m - own_token)
+      *reinterpret_cast<uint32_t*>(target + token * stride) = is_padding ? 0 : pair;
   }
 }
 
-// The first product: the activation, then through shared memory, where eight lanes take a token's
-// 128 channels and round or quantize them.
+// The first product, in rounds of 32 tokens.
 template <Family kFamily, Format kInput, int kCount>
 __device__ void activate_and_store(const Arguments& args, const Tile& tile, int warp, float unit,
                                    const float (&sums)[2][kCount]) {
   constexpr int kRoundSums = kRoundM / 2;
-  const RowTerms terms = row_terms(args, tile, warp);
-  auto* const staging = reinterpret_cast<float*>(shared_at(args.staging_at));
-  const int channels = args.product.n() / 2;
-  const InputFormat format{
-      .format = kInput, .scale_format = args.next_format.scale_format, .k_shift = 7};
+  const RowTerms terms = row_terms<kFamily>(args, tile, warp);
 #pragma unroll 1
   for (int first = 0; first < tile.m; first += kRoundM) {
     Values gates = {};
@@ -74,55 +115,20 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
       }
     }
     args.activation.apply<ApproximateFunctions>(gates, ups);
-
-    const int own_token = lane_index() % 4 * 2;
-    if (first + kRoundM > tile.m || (tile.n_tile + 1) * kHalfN > channels) {
-#pragma unroll
-      for (int i = 0; i < kRoundSums; ++i) {
-        const bool is_real = first + own_token + i / 4 * 8 + i % 2 < tile.m &&
-                             tile.n_tile * kHalfN + own_channel(warp, i / 2 % 2) < channels;
-        if (!is_real) gates[i] = 0;
-      }
-    }
-
-    bar_sync(1, kMathWarps * kWarpSize);
-#pragma unroll
-    for (int i = 0; i < kRoundSums; ++i) {
-      staging[(own_token + i / 4 * 8 + i % 2) * kStagingPitch + own_channel(warp, i / 2 % 2)] =
-          gates[i];
-    }
-    bar_sync(1, kMathWarps * kWarpSize);
-
-    if (first + 4 * warp >= tile.m) continue;
-    const int token = 4 * warp + lane_index() / 8;
-    const int piece = lane_index() % 8;
-    Values values;
     if constexpr (kFamily == Family::kFp8) {
-#pragma unroll
-      for (int i = 0; i < kPieceElements; i += 4) {
-        const auto four = *reinterpret_cast<const float4*>(staging + token * kStagingPitch +
-                                                           piece * kPieceElements + i);
-        values[i] = four.x;
-        values[i + 1] = four.y;
-        values[i + 2] = four.z;
-        values[i + 3] = four.w;
-      }
+      store_quantized(args, tile, warp, first, gates);
     } else {
-      read_in_nibble_order(staging + token * kStagingPitch, piece, values);
+      store_rounded<kInput>(args, tile, warp, first, gates);
     }
-    InputRows rows = args.next_input;
-    rows.scale_format = Format::kFloat32;
-    store_piece(values, format, rows, tile.first_m + first + token,
-                tile.n_tile * kHalfN + piece * kPieceElements, channels, first + token < tile.m);
   }
 }
 
 // The second product: straight from registers, in ExpertOutputs' wgmma order.
-template <Format kFormat, int kCount>
+template <Family kFamily, Format kFormat, int kCount>
 __device__ void store_outputs(const Arguments& args, const Tile& tile, int warp, float unit,
                               const float (&sums)[2][kCount]) {
   constexpr int kBytes = bits_of(kFormat) / 8;
-  const RowTerms terms = row_terms(args, tile, warp);
+  const RowTerms terms = row_terms<kFamily>(args, tile, warp);
   const int own_token = lane_index() % 4 * 2;
   const auto stride = static_cast<uint32_t>(args.out.row_stride) * kBytes;
   uint8_t* const first = static_cast<uint8_t*>(args.out.data) +

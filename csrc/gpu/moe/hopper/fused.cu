@@ -4,48 +4,51 @@
 #include "gpu/moe/hopper/fused.h"
 #include "gpu/moe/hopper/kernel.cuh"
 #include "gpu/moe/sort.h"
+#include "gpu/platform/memory.h"
 #include "gpu/platform/runtime.h"
 
 namespace torch_ck::gpu::hopper::mixture {
 namespace {
 
 constexpr int kMostBlocks = kSortThreads;
-constexpr int64_t kAllScratchBytes = 490'000'000;
+constexpr int64_t kAllScratchBytes = 506'000'000;
 
 struct Buffers {
   Buffers(const MoeProblem& problem, const FusedPlan& plan, Arena& arena)
       : sorted(SortedPairs::in(arena, problem.routing)) {
     const int pairs = problem.routing.pairs();
     // A K block's scales lie together.
-    const auto rows_for = [&](const MoeProduct& product, int rows) {
+    const auto rows_for = [&](const MoeProduct& product, int rows, Arena& from) {
       const int64_t scales =
           plan.family == Family::kFp8 ? int64_t{rows} * k_blocks(product.k()) : 0;
-      return InputRows{arena.take(rows * product.row_stride()),
+      return InputRows{from.take(rows * product.row_stride()),
                        rows,
                        product.row_stride(),
-                       arena.take(4 * scales),
+                       from.take(4 * scales),
                        Format::kFloat32,
                        1,
                        rows};
     };
-    most_entries = lesser(problem.routing.experts, pairs) + pairs / plan.tile_m;
+    const int most_entries = lesser(problem.routing.experts, pairs) + pairs / plan.tile_m;
     entry_count = arena.take<int>(1);
     entries = arena.take<ExpertRows>(most_entries);
-    input = rows_for(problem.first, problem.routing.tokens);
-    inner = rows_for(problem.second, pairs);
+    const int64_t n_tiles = ceil_div(problem.hidden(), kTileN);
+    claims = arena.take<int>((1 + n_tiles) * kMostBlocks);
+    inner = rows_for(problem.second, pairs, arena);
 
     const Format format = outputs_format(problem);
     const int64_t tile_bytes = int64_t{pairs} * kTileN * bits_of(format) / 8;
-    const int64_t n_tiles = ceil_div(problem.hidden(), kTileN);
     const int64_t fit = (kAllScratchBytes - static_cast<int64_t>(arena.bytes())) / tile_bytes;
     const int64_t run = ceil_div(n_tiles, ceil_div(n_tiles, fit));
     launches = 1 + static_cast<int>(ceil_div(n_tiles, run));
-    claims = arena.take<int>(launches * kMostBlocks);
-    outputs = {arena.take(run * tile_bytes), run * kTileN, format};
+    // The outputs take the input's place.
+    Arena later = arena;
+    outputs = {later.take(run * tile_bytes), run * kTileN, format};
+    input = rows_for(problem.first, problem.routing.tokens, arena);
+    if (later.bytes() > arena.bytes()) arena = later;
   }
 
   SortedPairs sorted;
-  int most_entries;
   int* entry_count;
   ExpertRows* entries;
   int launches;
@@ -76,19 +79,38 @@ __device__ void list_tiles(const Routing& routing, const int* ends, int tile_m, 
   if (thread_id() == kSortThreads - 1) *at.entry_count = entry;
 }
 
-// A thread of the blocks after the sorting ones takes 32 elements of a token: two pieces to
-// quantize, or a quarter of a K block to put in the order of read_in_nibble_order().
+// Keeps memory busy until the first product can start, with a piece of one pair's expert.
+__device__ void warm_weights(const MoeProblem& problem, int block) {
+  constexpr int kThreadBytes = 4096;
+  constexpr int kBlockThreads = 64;
+  if (thread_id() >= kBlockThreads) return;
+  const Routing& routing = problem.routing;
+  const GroupedProblem& stack = problem.first.weights;
+  const Operand& b = stack.first.b;
+  const int expert = routing.expert_of(block % routing.pairs());
+  const int offset = (block / routing.choices * kBlockThreads + thread_id()) * kThreadBytes;
+  if (expert != kNoExpert &&
+      offset + kThreadBytes <= (stack.first.n / kTileRows - 1) * b.tile_stride)
+    gpu::prefetch_l2(b.data + expert * stack.strides.b + offset, kThreadBytes);
+}
+
+// The first blocks sort, and the next ones warm. A thread of the rest takes 32 elements of a token:
+// two pieces to quantize, or a quarter of a K block to put in the order of nibble_place().
 template <bool kQuantizes>
 CK_KERNEL(kSortThreads, 2)
 void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_constant__ Buffers at,
-                    int tile_m, int sorting_blocks) {
+                    FusedPlan plan, int sorting_blocks) {
   wait_for_prior_kernel();
   release_next_kernel();
   if (block_id_x() < sorting_blocks) {
     const int* ends = sort_pairs(problem.routing, at.sorted, block_id_x(), sorting_blocks);
     if (block_id_x() != 0) return;
     for (int i = 0; i < at.launches; ++i) at.claims[i * kMostBlocks + thread_id()] = 0;
-    list_tiles(problem.routing, ends, tile_m, at);
+    list_tiles(problem.routing, ends, plan.tile_m, at);
+    return;
+  }
+  if (block_id_x() < sorting_blocks + plan.warming_blocks) {
+    warm_weights(problem, block_id_x() - sorting_blocks);
     return;
   }
   const int k = problem.hidden();
@@ -96,7 +118,7 @@ void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_con
     token = static_cast<int>(index / k_blocks(k));
     return static_cast<int>(index % k_blocks(k)) * kBlockK;
   };
-  const uint32_t block = block_id_x() - sorting_blocks;
+  const uint32_t block = block_id_x() - sorting_blocks - plan.warming_blocks;
   if constexpr (kQuantizes) {
     Values values[2];
     int tokens[2];
@@ -188,14 +210,19 @@ void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, in
   args.weights = weight_map(args.product);
   args.rows_between_experts = static_cast<int>(rows_between_experts(args.product));
   args.processors = processors;
-  args.claims = plan.claims_places ? at.claims + index * kMostBlocks : nullptr;
+  args.claims = at.claims + index * kMostBlocks;
   args.entry_count = at.entry_count;
   args.entries = at.entries;
   const int buffer_bytes = fp8 ? kMostStages * static_cast<int>(sizeof(StageScales))
                                : kScaleBufferBytes * (gemm.b_zero.present() ? 4 : 2);
-  const int staging_bytes = args.is_first ? kRoundM * kStagingPitch * 4 : 0;
+  const int fp8_staging =
+      args.is_first ? kRoundM * kStagingPitch * 4 : kTileN * int{sizeof(ColumnTerms)};
+  const int staging_bytes = fp8 ? fp8_staging : 0;
   constexpr int kControlBytes = sizeof(Control);
   args.tile_m = plan.tile_m;
+  // 4-bit weights meet all their scales in the main loop.
+  if (fp8) args.row_scale = left_for_epilogue(gemm.b_scale);
+  args.has_terms = args.row_scale.present() || gemm.outer_scale.present() || gemm.bias.present();
   args.stage_bytes =
       weight_bytes(plan.family) + token_boxes(plan.family) * plan.tile_m * kBlockBytes;
   args.stages =
@@ -205,8 +232,12 @@ void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, in
   args.buffers_at = kControlBytes + args.stages * args.stage_bytes;
   args.staging_at = args.buffers_at + buffer_bytes;
 
-  const auto blocks = static_cast<int>(lesser<int64_t>(lesser(residents * processors, kMostBlocks),
-                                                       int64_t{at.most_entries} * args.n_tiles));
+  // A wide tile of 80 tokens reads 48 rows past its stage, and never stores their sums.
+  static_assert(kMostStages * sizeof(StageScales) + kTileN * sizeof(ColumnTerms) >=
+                (most_tile_m(Family::kFp8) - kMostTransposedFp8M - kUnitM) * kBlockBytes);
+
+  // Even for few tiles. In a smaller grid, blocks would search long for a place.
+  const int blocks = lesser(residents * processors, kMostBlocks);
   launch(kernel_for(plan, args.product.input.format),
          {.grid = {blocks},
           .threads = kThreads,
@@ -224,12 +255,12 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
   const int sorting_blocks = sort_blocks(routing);
   const int token_blocks = ceil_div(routing.tokens * k_blocks(problem.hidden()) * 4, kSortThreads);
   launch(plan.family == Family::kFp8 ? prepare_kernel<true> : prepare_kernel<false>,
-         {.grid = {sorting_blocks + token_blocks},
+         {.grid = {sorting_blocks + plan.warming_blocks + token_blocks},
           .threads = kSortThreads,
           .shared_bytes = sort_shared_bytes(routing),
           .stream = stream,
           .dependent = true},
-         problem, at, plan.tile_m, sorting_blocks);
+         problem, at, plan, sorting_blocks);
   launch_product({.product = problem.first,
                   .activation = problem.activation,
                   .is_first = true,
@@ -237,7 +268,7 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
                   .n_tiles = k_blocks(problem.channels()),
                   .token_of_row = at.sorted.token_of_row,
                   .input = at.input,
-                  .next_format = problem.second.input,
+                  .next_scale_format = problem.second.input.scale_format,
                   .next_input = at.inner},
                  plan, at, 0, device.processors, stream);
   const auto run = static_cast<int>(at.outputs.row_stride);

@@ -134,7 +134,8 @@ __device__ inline void load_stage_scales(const Arguments& args) {
       StageScales& target = stage_scales(args, at.stage);
       mbarrier_wait(&control().empty[at.stage], at.phase ^ 1);
       if (lane < 16 && scale.varies_along_k()) {
-        cp_async_4(&target.weights[lane], weight_scales + scale.index(0, step * kBlockK));
+        cp_async_4(&target.weights[weight_slot(lane)],
+                   weight_scales + scale.index(0, step * kBlockK));
       }
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {

@@ -1,11 +1,15 @@
 #include "gpu/moe/hopper/plan.h"
 
+#include <algorithm>
+
 namespace torch_ck::gpu::moe {
 namespace {
 
 // FP4 stays in the accumulators for all of K, and tensor cores truncate as they add.
 constexpr int kLongestK = 1 << 16;
 constexpr int kMostN = 1 << 18;
+constexpr int kMostMemoryBoundRows = 32;  // of an expert
+constexpr int kWarmingBlocks = 96;        // which ask for half of L2
 
 int64_t row_unit_bytes(const Operand& b) { return b.preshuffled ? b.tile_stride : b.row_stride; }
 
@@ -30,7 +34,8 @@ std::optional<Family> family_of(const MoeProduct& product) {
   const auto in_groups = [&](const BlockValues& values, Family family) {
     const int shift = group_shift(family);
     return values.present() &&
-           (gemm.k <= 1 << shift || (values.k_shift == shift && values.k_stride == 1));
+           (values.varies_along_k() ? values.k_shift == shift && values.k_stride == 1
+                                    : gemm.k <= 1 << shift);
   };
   if (gemm.b.format == Format::kE4M3 && input.format == Format::kE4M3) {
     const bool in_k_blocks = input.k_shift == 7 || (input.k_shift > 7 && gemm.k <= 128);
@@ -51,7 +56,62 @@ std::optional<Family> family_of(const MoeProduct& product) {
   return std::nullopt;
 }
 
+// `first_up` is the row at which a tile's second part starts over.
+bool suits_wide(const MoeProduct& product, int first_up) {
+  const BlockValues& scale = product.weights.first.b_scale;
+  return !scale.varies_along_k() ||
+         (int64_t{1} << scale.row_shift >= kWideScaleRows && first_up % kWideScaleRows == 0);
+}
+
+// `groups` pairs or tokens each have `columns` results, and `parts` weight rows for each of those.
+std::optional<StreamShape> stream_shape(const MoeProduct& product, Family family, int groups,
+                                        int columns, int parts, int inputs, int processors) {
+  constexpr int kMostSharedBytes = 160 << 10;
+  const GemmProblem& gemm = product.weights.first;
+  const BlockValues& scale = gemm.b_scale;
+  const bool fp8 = family == Family::kFp8;
+  const int scale_groups = ceil_div(gemm.k, fp8 ? 128 : 1 << group_shift(family));
+  const bool in_groups = scale.k_shift == 7 && scale.k_stride == 1;
+  if (gemm.b_zero.present() || parts > kMostStrips) return std::nullopt;
+  if (fp8 && !(scale.present() && scale.format == Format::kFloat32 && scale.row_shift >= 4 &&
+               (in_groups || scale_groups == 1))) {
+    return std::nullopt;
+  }
+  StreamShape shape{.inputs = inputs};
+  shape.chunks = gemm.k * bits_of(gemm.b.format) / 8 / kChunkBytes;
+  shape.steps = ceil_div(shape.chunks * kChunkBytes, kStepRowBytes);
+  shape.input_steps = fp8 ? 2 * scale_groups : shape.steps;
+  shape.scale_bytes = scale_groups * bits_of(scale.format) / 8;
+  // An odd number of chunks spreads the rows over the banks.
+  shape.scale_pitch = ((ceil_div(shape.scale_bytes - 1, kChunkBytes) + 1) | 1) * kChunkBytes;
+  shape.inputs_at = kStreamWarps * kStreamDepth * kStepBytes;
+  shape.input_scales_at = shape.inputs_at + inputs * shape.input_steps * (fp8 ? 128 : 256);
+  shape.scales_at = shape.input_scales_at + (fp8 ? round_up(4 * inputs * scale_groups, 16) : 0);
+  const int tile_bytes = parts * (fp8 ? 1 : kTileRows) * shape.scale_pitch;
+  shape.tiles = std::min({ceil_div(columns, kTileRows * greater(processors / groups, 1)),
+                          kMostStrips / parts, (kMostSharedBytes - shape.scales_at) / tile_bytes});
+  if (shape.tiles < 1) return std::nullopt;
+  shape.strips = shape.tiles * parts;
+  shape.share = ceil_div(shape.strips * shape.steps, kStreamWarps);
+  shape.shared_bytes = shape.scales_at + shape.tiles * tile_bytes;
+  return shape;
+}
+
 }  // namespace
+
+std::optional<StreamPlan> plan_stream(const MoeProblem& problem, Family family,
+                                      const DeviceInfo& device) {
+  const Routing& routing = problem.routing;
+  const auto first = stream_shape(problem.first, family, routing.pairs(), problem.channels(), 2, 1,
+                                  device.processors);
+  const auto second = stream_shape(problem.second, family, routing.tokens, problem.hidden(),
+                                   routing.choices, routing.choices, device.processors);
+  if (!first || !second) return std::nullopt;
+  // A few blocks beyond one to an SM would set the pace.
+  const int blocks = routing.pairs() * ceil_div(problem.channels(), first->tiles * kTileRows);
+  if (blocks > device.processors) return std::nullopt;
+  return StreamPlan{family, *first, *second};
+}
 
 int64_t rows_between_experts(const MoeProduct& product) {
   const Operand& b = product.weights.first.b;
@@ -73,9 +133,14 @@ std::optional<FusedPlan> plan_fused(const MoeProblem& problem) {
       problem.first.weights.first.b_zero.present() || problem.second.weights.first.b_zero.present();
   const int short_m = has_zeros || share <= 4 ? kUnitM : kShortTileM;
   const bool is_short = family != Family::kFp8 && 3 * share <= 2 * short_m;
-  const int rows = lesser(greater(routing.tokens, is_short ? 1 : kShortTileM + 1),
-                          is_short ? short_m : most_tile_m(*family));
-  return FusedPlan{*family, round_up(rows, kUnitM), family != Family::kFp8 || share > 64};
+  const bool may_be_wide =
+      suits_wide(problem.first, problem.channels()) && suits_wide(problem.second, 0);
+  const int longest =
+      family != Family::kFp8 || may_be_wide ? most_tile_m(*family) : kMostTransposedFp8M;
+  const int rows =
+      lesser(greater(routing.tokens, is_short ? 1 : kShortTileM + 1), is_short ? short_m : longest);
+  return FusedPlan{*family, round_up(rows, kUnitM),
+                   share <= kMostMemoryBoundRows ? kWarmingBlocks : 0};
 }
 
 }  // namespace torch_ck::gpu::moe

@@ -40,6 +40,7 @@ struct Arguments {
   Activation activation;
   bool is_first;
   bool has_halves;  // the tile is 128 gate rows and their up rows; else 256 consecutive rows
+  bool has_terms;   // the epilogue has a scale or a bias to apply
   int first_n;      // of this launch
   int n_tiles;
   int rows_between_experts;
@@ -49,14 +50,15 @@ struct Arguments {
   int buffers_at;
   int staging_at;
   int processors;
-  int* claims;  // zeros, one for each block; null if a block's place is its number
+  int* claims;  // zeros, one for each block
   const int* entry_count;
   const ExpertRows* entries;
   const int32_t* token_of_row;  // null if the input is sorted already
   InputRows input;
-  InputFormat next_format;  // the first product's results
-  InputRows next_input;
-  Output out;  // the second's
+  Format next_scale_format;
+  InputRows next_input;   // the first product's results
+  Output out;             // the second's
+  BlockValues row_scale;  // the weights' scale, if the epilogue applies it
 };
 
 struct alignas(16) Tile {
@@ -122,11 +124,28 @@ __device__ inline int clamped_weight_row(const Arguments& args, const Tile& tile
   return min(weight_row(args, tile, i), args.product.n() - 1);
 }
 
-// A math thread has rows `r` of two parts, which are a gate and its up where there are both.
-__device__ inline int own_channel(int warp, int r) { return 16 * warp + 8 * r + lane_index() / 4; }
-__device__ inline int own_row(const Arguments& args, int warp, int part, int r) {
-  const bool alternate = args.is_first && !args.has_halves;
-  return alternate ? 2 * own_channel(warp, r) + part : part * kHalfN + own_channel(warp, r);
+__device__ inline int natural_row(int warp, int r) { return 16 * warp + 8 * r + lane_index() / 4; }
+
+// Against 4-bit weights, a K block of 16-bit inputs is held in the order in which wgmma meets the
+// widened nibbles: element 32 t + 8 j + 4 c + s lies at 32 j + 8 s + 2 t + c. In the first product
+// a thread takes the two channels that lie from its place on, so that a warp fills whole sectors.
+__device__ inline int nibble_place(int warp) {
+  return 16 * warp + lane_index() / 4 % 2 * 8 + lane_index() / 8 * 2;
+}
+__device__ inline int nibble_channel(int warp, int r) {
+  return lane_index() / 8 * 32 + warp / 2 * 8 + 4 * r + warp % 2 * 2 + lane_index() / 4 % 2;
+}
+
+// In a transposed tile a thread has rows `r` of two parts: in the first product, a gate and its up.
+template <Family kFamily>
+__device__ int own_row(const Arguments& args, int warp, int part, int r) {
+  if (kFamily == Family::kFp8 || !args.is_first) return part * kHalfN + natural_row(warp, r);
+  const int channel = nibble_channel(warp, r);
+  return args.has_halves ? part * kHalfN + channel : 2 * channel + part;
+}
+
+__host__ __device__ constexpr Math math_of(Format input) {
+  return input == Format::kFloat16 ? Math::kFloat16 : Math::kBFloat16;
 }
 
 // The first byte of a row's scales or zero points.
@@ -149,9 +168,19 @@ struct alignas(1024) Control {
 
 // Only FP8 has these, at the start of the place for scale buffers.
 struct alignas(16) StageScales {
-  float weights[kTileN / kTileRows];
+  float weights[kTileN / kTileRows];        // by weight_slot()
   float tokens[most_tile_m(Family::kFp8)];  // a thread's four of each 16 lie side by side
 };
+
+// For the n-th 16 rows. The four that a wide tile reads come first.
+__device__ inline int weight_slot(int n) { return n % 4 * 4 + n / 4; }
+
+__device__ inline int token_slot(int token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
+
+// Every lane arrives for its own reads. That costs no more than electing one.
+__device__ inline void release(uint64_t* barrier) { ptx::mbarrier_arrive(barrier); }
 
 struct Position {
   int stage = 0;
@@ -165,6 +194,14 @@ struct Position {
 };
 
 __device__ inline Control& control() { return shared_storage<Control>(); }
+
+// A loop whose count might differ between lanes would cost the main loops their uniform registers.
+__device__ inline Tile kept_tile(int warp) {
+  Tile tile = control().kept[warp];
+  tile.m = uniform(tile.m);
+  return tile;
+}
+
 __device__ inline uint8_t* shared_at(int offset) {
   return reinterpret_cast<uint8_t*>(&control()) + offset;
 }
