@@ -81,7 +81,7 @@ TEST(MoePlan, WideTilesNeedOneScaleForEachSpanOfRows) {
 }
 
 TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndSortedElsewhere) {
-  for (const Scheme& scheme : {kFp8Block, kInt4Groups, kMxFp4, kNvFp4}) {
+  for (const Scheme& scheme : {kFp8Block, kInt8ByRow, kInt4Groups, kMxFp4, kNvFp4}) {
     for (const int tokens : {16, 128, 8192}) {
       EXPECT_TRUE(
           std::holds_alternative<FusedPlan>(plan(mixture(scheme, tokens), *typical_gpu("sm_90"))));

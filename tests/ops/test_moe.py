@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 from mixtures import FP8_INPUTS, MIXTURES, Mixture
-from problems import ROW, TENSOR, Problem, dirty_the_allocator, padded_rows, restrided
+from problems import BLOCK, ROW, TENSOR, Problem, dirty_the_allocator, padded_rows, restrided
 from reference import assert_same_bits
 
 import torch_ck
@@ -36,6 +36,23 @@ def test_every_count_of_an_experts_rows(name, device):
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     problem.expert_ids = ids[torch.randperm(len(ids)), None].to(device)
     problem.verify(problem.run())
+
+
+@pytest.mark.parametrize("name", ["int4", "int4-fp16-zeros"])
+def test_short_groups_in_rows_of_one_k_block(name, device):
+    case = MIXTURES[name].but(hidden=128, inner=96).with_weights(b_block=(1, 32))
+    for tokens in (1, 40):
+        case.but(tokens=tokens).check(device)
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "int8-row"])
+def test_8_bit_inputs_by_row_and_by_group(name, device):
+    case = MIXTURES[name].but(hidden=272, inner=208, experts=3).with_weights(bias="fp32")
+    grouped = case.but(inputs=(case.inputs[0], 128, "fp32")).with_weights(b_block=BLOCK)
+    for tokens in (20, 170):
+        grouped.but(tokens=tokens).check(device)
+        case.but(tokens=tokens, static=3).check(device)
+        case.but(tokens=tokens).with_options(weights_on_input=True).check(device)
 
 
 def test_a_long_k_and_permute_n(device):
