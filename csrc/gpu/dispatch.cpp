@@ -97,14 +97,16 @@ std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gp
 
 MixturePlan plan(const MoeProblem& problem, const Gpu& gpu) {
   const auto fused = gpu.wgmma ? moe::plan_fused(problem) : std::nullopt;
+  const bool is_whole = fused && !fused->quantizes_apart;
   // From about this many FP8 weights on, the fused kernel has enough tiles to fill the memory's
   // pipe.
   constexpr double kManyWeights = 100e6;
   const double weights = 3.0 * problem.routing.tokens * problem.routing.choices * problem.hidden() *
                          problem.channels();
-  if (fused && fused->family == moe::Family::kFp8 && weights > kManyWeights) return *fused;
+  if (is_whole && fused->family == moe::Family::kFp8 && weights > kManyWeights) return *fused;
   if (const auto decode = moe::plan_decode(problem, gpu.info)) {
-    const auto stream = fused ? moe::plan_stream(problem, fused->family, gpu.info) : std::nullopt;
+    const auto stream =
+        is_whole ? moe::plan_stream(problem, fused->family, gpu.info) : std::nullopt;
     return stream ? MixturePlan{*stream} : *decode;
   }
   if (fused) return *fused;

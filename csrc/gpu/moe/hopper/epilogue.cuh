@@ -75,6 +75,26 @@ __device__ inline void store_quantized(const Arguments& args, const Tile& tile, 
               tile.n_tile * kHalfN + piece, channels, has_token);
 }
 
+template <Format kInput>
+__device__ bool stores_floats(const Arguments& args) {
+  return kInput == Format::kInt8 || __builtin_expect(args.out.data != nullptr, false);
+}
+
+// Rows have room for whole tiles.
+__device__ inline float* floats_of(const Arguments& args, const Tile& tile, int token) {
+  return static_cast<float*>(args.out.data) + (tile.first_m + token) * args.out.row_stride +
+         tile.n_tile * kHalfN;
+}
+
+__device__ inline void store_floats(const Arguments& args, const Tile& tile, int warp, int first,
+                                    const Values& activations) {
+#pragma unroll
+  for (int i = 0; i < kPieceElements; ++i) {
+    const int token = first + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+    if (token < tile.m) floats_of(args, tile, token)[natural_row(warp, i / 2 % 2)] = activations[i];
+  }
+}
+
 // A thread's two channels are neighbours in nibble order, and go straight from registers.
 template <Format kInput>
 __device__ void store_rounded(const Arguments& args, const Tile& tile, int warp, int first,
@@ -115,10 +135,12 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
       }
     }
     args.activation.apply<ApproximateFunctions>(gates, ups);
-    if constexpr (kFamily == Family::kFp8) {
-      store_quantized(args, tile, warp, first, gates);
-    } else {
+    if constexpr (kFamily != Family::kFp8) {
       store_rounded<kInput>(args, tile, warp, first, gates);
+    } else if (stores_floats<kInput>(args)) {
+      store_floats(args, tile, warp, first, gates);
+    } else {
+      store_quantized(args, tile, warp, first, gates);
     }
   }
 }

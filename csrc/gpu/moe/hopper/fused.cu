@@ -1,5 +1,6 @@
 // A mixture in four launches: one that sorts the pairs and prepares the tokens, the two products,
 // and combine(). The last two repeat for runs of columns where the pairs' rows would not fit.
+// Where the inputs are quantized apart, one more launch comes before each product.
 #include "gpu/hopper/launch.cuh"
 #include "gpu/moe/hopper/fused.h"
 #include "gpu/moe/hopper/kernel.cuh"
@@ -27,7 +28,7 @@ struct Buffers {
                        from.take(4 * scales),
                        Format::kFloat32,
                        1,
-                       rows};
+                       product.input.groups(product.k()) > 1 ? rows : 0};
     };
     const int most_entries = lesser(problem.routing.experts, pairs) + pairs / plan.tile_m;
     entry_count = arena.take<int>(1);
@@ -44,7 +45,12 @@ struct Buffers {
     // The outputs take the input's place.
     Arena later = arena;
     outputs = {later.take(run * tile_bytes), run * kTileN, format};
-    input = rows_for(problem.first, problem.routing.tokens, arena);
+    input = rows_for(problem.first, problem.pairs_share_input() ? problem.routing.tokens : pairs,
+                     arena);
+    if (plan.quantizes_apart) {
+      const int64_t stride = problem.second.row_stride();
+      floats = {arena.take<float>(pairs * stride), stride, Format::kFloat32};
+    }
     if (later.bytes() > arena.bytes()) arena = later;
   }
 
@@ -55,15 +61,21 @@ struct Buffers {
   int* claims;
   InputRows input;
   InputRows inner;
+  Output floats;  // the activations, if they are quantized apart
   Output outputs;
 };
 
 template <typename Run>
-void in_chunks(const MoeProblem& problem, Run run) {
+void in_chunks(const MoeProblem& problem, const FusedPlan& plan, Run run) {
   const auto bytes = [](const MoeProduct& product) { return product.row_stride() * 33 / 32; };
-  const int64_t pair_bytes = bytes(problem.second) + 4 * kTileN + 64;
-  problem.in_chunks(kScratchBytes, bytes(problem.first) + problem.routing.choices * pair_bytes,
-                    run);
+  const int choices = problem.routing.choices;
+  const int64_t pair_bytes =
+      bytes(problem.second) * (plan.quantizes_apart ? 5 : 1) + 4 * kTileN + 64;
+  // The outputs will lie over float32 activations, so those need leave them no room.
+  problem.in_chunks(
+      plan.quantizes_apart ? kAllScratchBytes * 9 / 10 : kScratchBytes,
+      bytes(problem.first) * (problem.pairs_share_input() ? 1 : choices) + choices * pair_bytes,
+      run);
 }
 
 __device__ void list_tiles(const Routing& routing, const int* ends, int tile_m, const Buffers& at) {
@@ -192,6 +204,7 @@ auto packed_kernel(const FusedPlan& plan) {
 
 auto kernel_for(const FusedPlan& plan, Format input) {
   using enum Family;
+  if (input == Format::kInt8) return product_kernel<kFp8, Format::kInt8, most_tile_m(kFp8)>;
   switch (plan.family) {
     case kFp8: return product_kernel<kFp8, Format::kE4M3, most_tile_m(kFp8)>;
     case kMxFp4: return packed_kernel<kMxFp4, Format::kBFloat16>(plan);
@@ -253,7 +266,10 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
   const Buffers at(problem, plan, arena);
   const Routing& routing = problem.routing;
   const int sorting_blocks = sort_blocks(routing);
-  const int token_blocks = ceil_div(routing.tokens * k_blocks(problem.hidden()) * 4, kSortThreads);
+  const int token_blocks =
+      plan.quantizes_apart
+          ? 0
+          : ceil_div(routing.tokens * k_blocks(problem.hidden()) * 4, kSortThreads);
   launch(plan.family == Family::kFp8 ? prepare_kernel<true> : prepare_kernel<false>,
          {.grid = {sorting_blocks + plan.warming_blocks + token_blocks},
           .threads = kSortThreads,
@@ -261,16 +277,21 @@ void run_chunk(const MoeProblem& problem, const FusedPlan& plan, const DeviceInf
           .stream = stream,
           .dependent = true},
          problem, at, plan, sorting_blocks);
-  launch_product({.product = problem.first,
-                  .activation = problem.activation,
-                  .is_first = true,
-                  .has_halves = !problem.activation.interleaved,
-                  .n_tiles = k_blocks(problem.channels()),
-                  .token_of_row = at.sorted.token_of_row,
-                  .input = at.input,
-                  .next_scale_format = problem.second.input.scale_format,
-                  .next_input = at.inner},
-                 plan, at, 0, device.processors, stream);
+  if (plan.quantizes_apart) quantize_tokens(problem, at.input, device, stream);
+  launch_product(
+      {.product = problem.first,
+       .activation = problem.activation,
+       .is_first = true,
+       .has_halves = !problem.activation.interleaved,
+       .n_tiles = k_blocks(problem.channels()),
+       .token_of_row = problem.pairs_share_input() ? at.sorted.token_of_row : at.sorted.pair_of_row,
+       .input = at.input,
+       .next_scale_format = problem.second.input.scale_format,
+       .next_input = at.inner,
+       .out = at.floats},
+      plan, at, 0, device.processors, stream);
+  if (plan.quantizes_apart)
+    quantize_inner(problem, at.sorted, at.floats, false, at.inner, device, stream);
   const auto run = static_cast<int>(at.outputs.row_stride);
   for (int first = 0; first < problem.hidden(); first += run) {
     const int columns = lesser(run, problem.hidden() - first);
@@ -291,7 +312,7 @@ namespace torch_ck::gpu::moe {
 
 size_t workspace_bytes(const MoeProblem& problem, const FusedPlan& plan) {
   size_t most = 0;
-  hopper::mixture::in_chunks(problem, [&](const MoeProblem& chunk) {
+  hopper::mixture::in_chunks(problem, plan, [&](const MoeProblem& chunk) {
     Arena arena;
     const hopper::mixture::Buffers buffers(chunk, plan, arena);
     most = greater(most, arena.bytes());
@@ -301,7 +322,7 @@ size_t workspace_bytes(const MoeProblem& problem, const FusedPlan& plan) {
 
 void run_plan(const FusedPlan& plan, const MoeProblem& problem, const DeviceInfo& device,
               void* workspace, void* stream) {
-  hopper::mixture::in_chunks(problem, [&](const MoeProblem& chunk) {
+  hopper::mixture::in_chunks(problem, plan, [&](const MoeProblem& chunk) {
     hopper::mixture::run_chunk(chunk, plan, device, workspace, stream);
   });
 }

@@ -25,7 +25,7 @@ inline constexpr int kThreads = 3 * kGroupThreads;
 
 // Both operands come from shared memory. Each K block's product is scaled and added in fp32, while
 // the other warp group has the tensor cores.
-template <int kWidth>
+template <Format kInput, int kWidth>
 __device__ void multiply_fp8(const Arguments& args, int warp, Position& at,
                              float (&sums)[2][kWidth / 2]) {
   constexpr int kUnits = kWidth / kUnitM;
@@ -51,21 +51,23 @@ __device__ void multiply_fp8(const Arguments& args, int warp, Position& at,
       for (int unit = 0; unit < kUnits; ++unit)
         *reinterpret_cast<float4*>(factors[unit]) = token_scales[4 * unit];
 
-      float product[kWidth / 2];
+      ProductOf<kInput> product[kWidth / 2];
       wgmma_fence();
       block_product(product, weights.advanced(offset + part * kHalfN * kBlockBytes / 16),
                     tokens.advanced(offset));
       wgmma_commit_group();
 #pragma unroll
       for (int i = 0; i < 4 * kUnits; ++i) pin(factors[i / 4][i % 4] *= weight_scale);
-      wgmma_wait_group<0>(product);
+      wgmma_wait_group<0>();
+      fence_registers(product);
 
 #pragma unroll
       for (int unit = 0; unit < kUnits; ++unit) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           float& sum = sums[part][8 * unit + i];
-          sum = __builtin_fmaf(product[8 * unit + i], factors[unit][i / 4 * 2 + i % 2], sum);
+          sum = __builtin_fmaf(static_cast<float>(product[8 * unit + i]),
+                               factors[unit][i / 4 * 2 + i % 2], sum);
         }
       }
     }
@@ -84,7 +86,7 @@ __device__ __forceinline__ void multiply(const Arguments& args, int tokens, int 
   }
   float own[2][kWidth / 2] = {};
   if constexpr (kFamily == Family::kFp8) {
-    multiply_fp8<kWidth>(args, warp, at.stage, own);
+    multiply_fp8<kInput, kWidth>(args, warp, at.stage, own);
   } else {
     multiply_packed<kFamily, kInput, kWidth, 2 * kCount>(args, warp, rows, at, own);
   }
@@ -185,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, kMostM == kShortTileM ? 2 : 1)
       if (lane_index() == 0) control().kept[warp] = tile;
       __syncwarp();
       if (kFamily == Family::kFp8 && uniform(tile.m) > kMostTransposedFp8M) {
-        run_wide_tile(args, warp, at.stage);
+        run_wide_tile<kInput>(args, warp, at.stage);
       } else {
         constexpr int kMostWidth = kFamily == Family::kFp8 ? kMostTransposedFp8M : kMostM;
         run_transposed_tile<kFamily, kInput, kMostWidth>(args, tile, warp, at);

@@ -37,12 +37,12 @@ std::optional<Family> family_of(const MoeProduct& product) {
            (values.varies_along_k() ? values.k_shift == shift && values.k_stride == 1
                                     : gemm.k <= 1 << shift);
   };
-  if (gemm.b.format == Format::kE4M3 && input.format == Format::kE4M3) {
-    const bool in_k_blocks = input.k_shift == 7 || (input.k_shift > 7 && gemm.k <= 128);
+  if (gemm.b.format == input.format &&
+      (input.format == Format::kE4M3 || input.format == Format::kInt8)) {
+    const bool in_k_blocks = input.k_shift == 7 || input.groups(gemm.k) == 1;
     const bool by_block =
         scale.format == Format::kFloat32 && scale.k_shift >= 7 && scale.row_shift >= 4;
-    if (input.static_scales == nullptr && in_k_blocks && (constant || by_block))
-      return Family::kFp8;
+    if (in_k_blocks && (constant || by_block)) return Family::kFp8;
   }
   if (gemm.b.format == Format::kInt4 && !input.is_quantized()) {
     const bool zeros_fit = !gemm.b_zero.present() || in_groups(gemm.b_zero, Family::kInt4);
@@ -97,6 +97,12 @@ std::optional<StreamShape> stream_shape(const MoeProduct& product, Family family
   return shape;
 }
 
+bool is_e4m3_by_128(const MoeProduct& product) {
+  const InputFormat& input = product.input;
+  return input.format == Format::kE4M3 && input.static_scales == nullptr &&
+         (input.k_shift == 7 || product.k() <= 128);
+}
+
 }  // namespace
 
 std::optional<StreamPlan> plan_stream(const MoeProblem& problem, Family family,
@@ -122,10 +128,13 @@ std::optional<FusedPlan> plan_fused(const MoeProblem& problem) {
   const std::optional<Family> family = family_of(problem.first);
   const Activation& activation = problem.activation;
   if (!family || family != family_of(problem.second) || !suits_tma(problem.first) ||
-      !suits_tma(problem.second) || !activation.gated || !problem.pairs_share_input() ||
-      (activation.interleaved && family == Family::kFp8)) {
+      !suits_tma(problem.second) || !activation.gated ||
+      (family == Family::kFp8 ? activation.interleaved : !problem.pairs_share_input())) {
     return std::nullopt;
   }
+  const bool apart =
+      family == Family::kFp8 && !(problem.pairs_share_input() && is_e4m3_by_128(problem.first) &&
+                                  is_e4m3_by_128(problem.second));
   const Routing& routing = problem.routing;
   const int64_t share = int64_t{routing.tokens} * routing.choices / routing.experts;
   // Short tiles should hold most experts whole. Zero points leave them less room for stages.
@@ -140,7 +149,7 @@ std::optional<FusedPlan> plan_fused(const MoeProblem& problem) {
   const int rows =
       lesser(greater(routing.tokens, is_short ? 1 : kShortTileM + 1), is_short ? short_m : longest);
   return FusedPlan{*family, round_up(rows, kUnitM),
-                   share <= kMostMemoryBoundRows ? kWarmingBlocks : 0};
+                   share <= kMostMemoryBoundRows ? kWarmingBlocks : 0, apart};
 }
 
 }  // namespace torch_ck::gpu::moe

@@ -9,7 +9,7 @@
 namespace torch_ck::gpu::moe {
 
 enum class Family : uint8_t {
-  kFp8,    // e4m3 x e4m3, with inputs in groups of 128
+  kFp8,    // e4m3 x e4m3, or INT8 x INT8 on the same loops; inputs by 128 or by row
   kInt4,   // x bfloat16 or float16, under 16-bit scales for 128
   kMxFp4,  // x bfloat16, under E8M0 scales for 32
   kNvFp4,  // x bfloat16, under e4m3 scales for 16
@@ -37,6 +37,8 @@ struct FusedPlan {
   Family family = Family::kFp8;
   int tile_m = 0;          // a multiple of kUnitM; shorter tiles leave room for more stages
   int warming_blocks = 0;  // that bring weights into L2 while the pairs are sorted
+  // Kernels of their own quantize both inputs, unless those are e4m3 under dynamic scales for 128.
+  bool quantizes_apart = false;
 
   [[nodiscard]] bool is_short() const { return family != Family::kFp8 && tile_m <= kShortTileM; }
 };

@@ -57,7 +57,7 @@ struct Arguments {
   InputRows input;
   Format next_scale_format;
   InputRows next_input;   // the first product's results
-  Output out;             // the second's
+  Output out;             // the second's, or activations that are quantized apart
   BlockValues row_scale;  // the weights' scale, if the epilogue applies it
 };
 
@@ -165,6 +165,17 @@ struct alignas(1024) Control {
   Tile tiles[kMostStages];  // valid in a tile's first stage
   Tile kept[kMathWarps];    // through the main loop, which has no registers for it
 };
+
+// INT8 runs on the FP8 loops, and its K blocks are converted as they are scaled.
+template <Format kInput>
+using ProductOf = std::conditional_t<kInput == Format::kInt8, int, float>;
+
+template <int kCount>
+__device__ void block_product(int (&product)[kCount], OperandLayout left, OperandLayout right) {
+#pragma unroll
+  for (int i = 0; i < kBlockWgmmas; ++i)
+    wgmma<Format::kInt8>(product, left.descriptor(i), right.descriptor(i), i);
+}
 
 // Only FP8 has these, at the start of the place for scale buffers.
 struct alignas(16) StageScales {

@@ -13,8 +13,8 @@ using WideSums = float[2][kWideCount];
 
 __device__ inline int own_token(int warp, int r) { return 16 * warp + 8 * r + lane_index() / 4; }
 
-__device__ inline void multiply_wide(const Arguments& args, int warp, Position& at,
-                                     WideSums& sums) {
+template <Format kInput>
+__device__ void multiply_wide(const Arguments& args, int warp, Position& at, WideSums& sums) {
   constexpr int kSpans = kHalfN / kWideScaleRows;
   const uint32_t first_stage = shared_address(stage_at(args, 0));
   const OperandLayout weights =
@@ -32,7 +32,7 @@ __device__ inline void multiply_wide(const Arguments& args, int warp, Position& 
     *reinterpret_cast<float4*>(weight_scales) = *reinterpret_cast<const float4*>(scales.weights);
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
-      float product[kWideCount];
+      ProductOf<kInput> product[kWideCount];
       wgmma_fence();
       block_product(product, tokens.advanced(offset),
                     weights.advanced(offset + part * kHalfN * kBlockBytes / 16));
@@ -41,12 +41,13 @@ __device__ inline void multiply_wide(const Arguments& args, int warp, Position& 
 #pragma unroll
       for (int i = 0; i < 2 * kSpans; ++i)
         pin(factors[i / 2][i % 2] = token_scales[i % 2] * weight_scales[part][i / 2]);
-      wgmma_wait_group<0>(product);
+      wgmma_wait_group<0>();
+      fence_registers(product);
       if (part == 1) release(&control().empty[at.stage]);
 #pragma unroll
       for (int i = 0; i < kWideCount; ++i) {
         const float factor = factors[2 * i / kWideScaleRows][i / 2 % 2];
-        pin(sums[part][i] = __builtin_fmaf(product[i], factor, sums[part][i]));
+        pin(sums[part][i] = __builtin_fmaf(static_cast<float>(product[i]), factor, sums[part][i]));
       }
     }
     at.advance(args.stages);
@@ -97,15 +98,31 @@ __device__ inline void apply_wide(const Activation& activation, WideSums& sums) 
   }
 }
 
+__device__ inline void store_wide_floats(const Arguments& args, const Tile& tile, int warp,
+                                         const float (&activations)[kWideCount]) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    if (own_token(warp, r) >= tile.m) continue;
+    auto* const row = reinterpret_cast<float2*>(floats_of(args, tile, own_token(warp, r)));
+#pragma unroll
+    for (int v = 0; v < kWideCount / 4; ++v)
+      row[4 * v + lane_index() % 4] = {activations[4 * v + 2 * r], activations[4 * v + 2 * r + 1]};
+  }
+}
+
 // The first product: the activation and the next quantization, in registers. The usual case runs
 // straight through, since each jump misses the instruction cache.
-__device__ inline void activate_wide(const Arguments& args, const Tile& tile, int warp,
-                                     WideSums& sums) {
+template <Format kInput>
+__device__ void activate_wide(const Arguments& args, const Tile& tile, int warp, WideSums& sums) {
   const Activation& given = args.activation;
   if (__builtin_expect(given.kind == ActivationKind::kSilu && !is_finite(given.limit), true)) {
     apply_wide({.alpha = given.alpha, .up_offset = given.up_offset}, sums);
   } else {
     apply_wide(given, sums);
+  }
+  if (stores_floats<kInput>(args)) {
+    store_wide_floats(args, tile, warp, sums[0]);
+    return;
   }
   if (const int left = args.product.n() / 2 - tile.n_tile * kHalfN; left < kHalfN) {
 #pragma unroll
@@ -198,13 +215,14 @@ __device__ void store_wide(const Arguments& args, const Tile& tile, int warp,
   }
 }
 
+template <Format kInput>
 __device__ __forceinline__ void run_wide_tile(const Arguments& args, int warp, Position& at) {
   WideSums sums = {};
-  multiply_wide(args, warp, at, sums);
+  multiply_wide<kInput>(args, warp, at, sums);
   const Tile tile = kept_tile(warp);
   if (__builtin_expect(args.has_terms, false)) finish_wide(args, tile, warp, sums);
   if (args.is_first) {
-    activate_wide(args, tile, warp, sums);
+    activate_wide<kInput>(args, tile, warp, sums);
   } else if (args.out.format == Format::kBFloat16) {
     store_wide<Format::kBFloat16>(args, tile, warp, sums);
   } else {
