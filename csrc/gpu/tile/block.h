@@ -63,6 +63,7 @@ CK_DEVICE void run_tasks(const Schedule& schedule) {
       const auto& [problem, panel] = schedule.job;
       MainLoop<kRecipe, kShape>::prefetch(
           problem, work_of(problem, panel, task.tile, task.slice, kShape.m, kShape.n()));
+      wave_barrier();  // or ptxas takes the lanes to have parted, and uses no uniform registers
     }
     goto run;
   }

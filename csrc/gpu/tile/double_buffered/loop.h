@@ -22,6 +22,9 @@ inline constexpr int kPrefetchWeights = 32768;
 template <typename C>
 class DoubleBufferedLoop {
   static constexpr bool kHardwareScales = C::kScaling == Scaling::kHardware;
+  // Where the registers allow, decode asks for the next stage before it commits this one.
+  static constexpr bool kFetchesFirst =
+      is_nvidia(kArchitecture) && C::kTileM <= 16 && C::kGroup * C::kWeightBits >= 256;
 
   using Buffer = StageBuffer<C>;
   using Weights = WeightStage<C>;
@@ -127,13 +130,15 @@ class DoubleBufferedLoop {
 #pragma unroll 1
     for (uint32_t k = work_.k_begin; k < work_.k_end; k += C::kTileK, parity ^= 1) {
       Buffer& buffer = shared_.buffers[parity];
-      commit(buffer);
+      const DoubleBufferedLoop fetched = *this;
+      if constexpr (!kFetchesFirst) commit(buffer);
       WaveStage<C> stage{.codes = codes_, .left = work_.k_end - k};
       if constexpr (C::kScaling == Scaling::kFolded && !C::kIsNvfp4) {
         stage.scales_are_usual = column_scales_.are_usual();
       }
       // A fetch past the end is harmless, and to a large tile cheaper than a branch.
       if (C::kTileM > 16 || k + C::kTileK < work_.k_end) fetch(k + C::kTileK);
+      if constexpr (kFetchesFirst) fetched.commit(buffer);
       // This also keeps the next commit from the other buffer until every wave has left it.
       block_barrier();
       multiplier_.template multiply<kChained>(buffer, stage, shared_.tables[0], with_widener);
