@@ -18,6 +18,7 @@ import torch_ck
 Builder = Callable[[Workload], Contender]
 
 OURS = "ours"
+INVARIANT = f"{OURS}-invariant"
 BASELINE = "bf16"
 READ = "read"
 BLAS = "hipblaslt" if torch.version.hip else "cublas"

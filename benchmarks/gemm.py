@@ -20,7 +20,7 @@ import contenders
 import report
 import runner
 import torch
-from contenders import BASELINE, OURS, Builder
+from contenders import BASELINE, INVARIANT, OURS, Builder
 from workload import Weight, Workload
 
 import torch_ck
@@ -96,7 +96,7 @@ def line_up(weight: Weight, mode: str, options: argparse.Namespace) -> dict[str,
         ours[f"{OURS}-{layout}"] = functools.partial(contenders.ours, layout=layout)
     if options.batch_invariant:
         gemm = functools.partial(torch_ck.quant_gemm, batch_invariant=True)
-        ours[f"{OURS}-invariant"] = functools.partial(contenders.ours, gemm=gemm)
+        ours[INVARIANT] = functools.partial(contenders.ours, gemm=gemm)
     if mode == "host":
         ours[f"{OURS}-op"] = functools.partial(contenders.ours, gemm=torch.ops.ck.quant_gemm)
     others = contenders.peers(weight.scheme_name, weight.device) | {BASELINE: contenders.bf16}

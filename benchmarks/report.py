@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
-from contenders import BASELINE, OURS, READ
+from contenders import BASELINE, INVARIANT, OURS, READ
 
 FLOOR = "floor"
 BEST = "best peer"
@@ -118,6 +118,10 @@ def print_summary(rows: list[Row]) -> None:
                 for m, group in by_m.items()
             ),
         )
+    if INVARIANT in names:
+        worst = max(rows, key=lambda row: row.speedup(INVARIANT) or 0)
+        ratio = mean_cell([worst.speedup(INVARIANT)], 2)
+        print(f"{INVARIANT}: at most {ratio} of our time, at {worst.m}x{worst.n}x{worst.k}\n")
     share = max(row.share_of_bound.get(OURS, 0) for row in rows)
     scratch = max(row.scratch_bytes for row in rows) / 1e6
     print(f"Ours: at most {share:.2f} of the error bound, and {scratch:.1f} MB beyond the output\n")

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 #include <vector>
 
 #include "core/split_k.h"
@@ -41,7 +42,8 @@ void expect_launchable(const GemmProblem& problem) {
   ASSERT_GE(plan.grid.slices, 1);
   EXPECT_LE(plan.grid.slices, k_blocks(problem.k));
   EXPECT_LE(plan.grid.slices, kMaxClusterSize);
-  EXPECT_TRUE(problem.split_k == 0 || plan.grid.slices == problem.split_k);
+  EXPECT_TRUE(problem.split_k == 0 || best->slices() == problem.split_k);
+  EXPECT_TRUE(plan.serial_slices == 1 || plan.grid.slices == 1);
   EXPECT_GT(plan.grid.blocks, 0);
   EXPECT_EQ(plan.grid.blocks % plan.grid.slices, 0);
   EXPECT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds > 0);
@@ -107,16 +109,29 @@ TEST(Fp8Plan, LeavesStacksThatAreNoTallMatrix) {
 
 TEST(Fp8Plan, UnderBatchInvarianceNeitherFamilyNorSplitDependsOnM) {
   for (const uint8_t row_shift : {0, 7}) {
-    for (const int m : {1, 16, 100, 4096}) {
-      GemmProblem problem = block_scaled(m, 256, 16384);
-      problem.b_scale.row_shift = row_shift;
-      problem.batch_invariant = true;
-      problem.a.row_stride += m % 3;
-      const Plan plan = best_plan(problem, kH100).value();
-      EXPECT_TRUE(std::holds_alternative<fp8::Plan>(plan.kernel));
-      EXPECT_EQ(plan.slices(), 1);
+    for (const int n : {256, 2112, 32768}) {
+      std::set<int> splits;
+      for (const int m : {1, 16, 100, 700, 4096, 70000}) {
+        GemmProblem problem = block_scaled(m, n, 16384);
+        problem.b_scale.row_shift = row_shift;
+        problem.batch_invariant = true;
+        problem.a.row_stride += m % 3;
+        const Plan plan = best_plan(problem, kH100).value();
+        EXPECT_TRUE(std::holds_alternative<fp8::Plan>(plan.kernel));
+        splits.insert(plan.slices());
+      }
+      ASSERT_EQ(splits.size(), 1);
+      EXPECT_TRUE(n == 2112 || (*splits.begin() > 1) == (n == 256));
     }
   }
+}
+
+// Clusters that do not fit the GPU at once take their turns.
+TEST(Fp8Plan, ASplitOfManyRowsTakesALargeTile) {
+  GemmProblem problem = block_scaled(4096, 4096, 7168);
+  problem.split_k = 2;
+  const auto plan = std::get<fp8::Plan>(best_plan(problem, kH100).value().kernel);
+  EXPECT_EQ(fp8::kTiles[plan.tile].m, 128);
 }
 
 TEST(Fp8Plan, PassesOnWhatItCannotRun) {

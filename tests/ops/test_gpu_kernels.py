@@ -118,12 +118,15 @@ def test_fp8_error_bound_with_row_groups_and_experts(cuda, data):
     check_all([base.but(m=64, n=2**15, b_block=GROUP), *experts], cuda)
 
 
-@pytest.mark.parametrize("b_block", [ROW, GROUP, BLOCK], ids=str)
-def test_fp8_batch_invariant_rows_in_every_tile(cuda, b_block):
-    case = Case(m=2048, n=4096, k=1280, b_block=b_block, bias="fp32", data="gaussian")
+# The narrower two split K: over a cluster for few rows, and within a block for many.
+@pytest.mark.parametrize(("n", "k"), [(4096, 1280), (576, 7040), (2112, 4112)])
+@pytest.mark.parametrize(("b_block", "bias"), [(ROW, "fp32"), (GROUP, "bf16"), (BLOCK, None)])
+def test_fp8_batch_invariant_rows_in_every_tile(cuda, b_block, bias, n, k):
+    case = Case(m=4096, n=n, k=k, b_block=b_block, bias=bias, out="fp32", data="gaussian")
     problem = case.but(batch_invariant=True).build(cuda)
     whole = problem.run()
-    for m in (1, 9, 17, 40, 64, 128, 250, 400, 512, 700, 1000):
+    problem.verify(whole)
+    for m in (1, 9, 17, 40, 64, 128, 250, 400, 512, 700, 1000, 2048):
         a = STORAGES["odd_offset" if m == 17 else "dense"](problem.a[-m:])
         assert_same_bits(problem.run(a=a, a_scale=problem.a_scale[-m:]), whole[-m:])
 

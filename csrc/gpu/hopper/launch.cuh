@@ -167,18 +167,23 @@ struct TensorMaps {
   }
 };
 
+// Boxes of a 16-bit output. Those narrower than kBoxN are not swizzled.
+inline CUtensorMap out_map(const GemmProblem& p, int rows, int columns) {
+  return encode_map(
+      {.data = p.out.data,
+       .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+       .sizes = {p.n, p.m, 1},
+       .strides = {p.out.row_stride * 2, p.out.row_stride * 2},
+       .box = {columns, rows, 1},
+       .swizzle = columns == kBoxN ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE});
+}
+
 inline TensorMaps maps_for(const GemmProblem& p, const Schedule& schedule, const Epilogue& epilogue,
                            int tile_m, int box_m, const CUtensorMap& b) {
   TensorMaps maps = {.b = b};
   if (p.m > schedule.short_m) maps.a = rows_map(p.a, p.k, tile_m, kBlockBytes);
   if (schedule.short_m > 0) maps.short_a = rows_map(p.a, p.k, schedule.short_m, kBlockBytes);
-  if (epilogue.store_by_tma) {
-    maps.out = encode_map({.data = p.out.data,
-                           .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                           .sizes = {p.n, p.m, 1},
-                           .strides = {p.out.row_stride * 2, p.out.row_stride * 2},
-                           .box = {kBoxN, box_m, 1}});
-  }
+  if (epilogue.store_by_tma) maps.out = out_map(p, box_m, kBoxN);
   return maps;
 }
 

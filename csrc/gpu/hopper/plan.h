@@ -23,7 +23,9 @@ struct Plan {
   std::variant<fp8::Plan, mixed::Plan> kernel;
 
   [[nodiscard]] int slices() const {
-    return std::visit([](const auto& plan) { return plan.grid.slices; }, kernel);
+    const auto* const serial = std::get_if<fp8::Plan>(&kernel);
+    return std::visit([](const auto& plan) { return plan.grid.slices; }, kernel) *
+           (serial != nullptr ? serial->serial_slices : 1);
   }
   [[nodiscard]] double microseconds() const {
     return std::visit([](const auto& plan) { return plan.microseconds; }, kernel);

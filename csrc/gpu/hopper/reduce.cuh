@@ -53,22 +53,25 @@ class Inbox {
   __device__ void exchange(int warp, const float (&sums)[kParts][kCount]) {
     const int pair = warp * kWarpPairs + lane_index() / 4;
     const int owner = static_cast<int>(by_run_.quotient(pair));
-    const auto slot_of = [&](int vector) {
-      return slot(rank_, vector, pair - owner * run_, lane_index() % 4);
-    };
     if constexpr (kBorrowsStages) {
       // The loading warps have exited or soon will, which counts as arriving.
       ptx::barrier_cluster_arrive(ptx::sem_relaxed);
       ptx::barrier_cluster_wait();
     }
-    const uint32_t remote_barrier = mapa(full_, owner);
+    const auto slot_of = [&](int vector) {
+      return slot(rank_, vector, pair - owner * run_, lane_index() % 4);
+    };
+    if (owner == rank_) {
 #pragma unroll
-    for (int vector = 0; vector < kVectors; ++vector) {
-      const float4 values = swap_neighbours(vector_of(sums, vector));
-      if (owner == rank_) {
-        *slot_of(vector) = values;
-      } else {
-        st_async(mapa(slot_of(vector), owner), values, remote_barrier);
+      for (int vector = 0; vector < kVectors; ++vector) {
+        *slot_of(vector) = swap_neighbours(vector_of(sums, vector));
+      }
+    } else {
+      const uint32_t to_owner = mapa(full_, owner) - shared_address(full_);
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        st_async(shared_address(slot_of(vector)) + to_owner,
+                 swap_neighbours(vector_of(sums, vector)), shared_address(full_) + to_owner);
       }
     }
     const int incoming = max(owned_pairs(), 0) * (slices_ - 1) * kVectors * 4 * sizeof(float4);

@@ -22,8 +22,8 @@ struct Cursor {
     return {static_cast<int>(total % kStages), phase ^ (total / kStages % 2)};
   }
 
-  __device__ void advance() {
-    if (++stage == kStages) {
+  __device__ void advance(int stages = kStages) {
+    if (++stage == stages) {
       stage = 0;
       phase ^= 1;
     }

@@ -16,6 +16,7 @@ struct DecodeConfig : TileConfig<kIndex, false> {
   static constexpr Tile kTile = kTiles[kIndex];
   static_assert(kTile.n == kWgmmaRows);
   static constexpr int kEpilogueBytes = inbox_bytes(kGroupWarps, kTile.m / 8);
+  static constexpr int kNarrowN = 0;
   __device__ static int row_in_slot(int slot) { return slot; }
 };
 
@@ -49,17 +50,11 @@ __device__ void store_transposed(const Arguments& args, const Inbox& inbox, Orig
   }
 }
 
-template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
-    decode_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::of_this_block();
-  const int warp = warp_index() - kGroupWarps;
-  if (warp < 0) {
-    run_loading_warp(args, pipeline, warp + kGroupWarps);
-    return;
-  }
-  start_math_warp(args, pipeline, warp);
+// ---- A math warp's whole work ----
 
+template <typename Config>
+  requires(Config::kTile.kernel == Kernel::kDecode)
+__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   constexpr int kCount = Config::kTileM / 2;
   using Position = typename Pipeline<Config>::Position;
   // One K block's product, and the scales that it is waiting for.
@@ -75,6 +70,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   const int lane_m = pinned(lane_index() % 4 * 2);
   const int lane_n = warp * 16 + lane_index() / 4;  // the thread has this column and 8 more
   float sums[1][kCount];
+  float2 totals[kCount / 2];
+  SerialSlices<Config, kCount> serial(totals);
   Position at;  // of the oldest product that is not yet added
   bool known_full = false;
 
@@ -111,11 +108,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
 
   Scheduler<Config> scheduler(args.schedule);
   Origin origin;
-  for (int tile = work.first; scheduler.locate(tile, origin); tile += work.stride) {
+  for (int tile = work.first; scheduler.locate(tile, origin);) {
     ColumnTerms terms[2];
     cudaGridDependencySynchronize();
     if (args.has_terms) {
-      load_terms(terms, args.epilogue, 0, work.slice == 0,
+      load_terms(terms, args.epilogue, 0, work.slice + serial.slice() == 0,
                  [&](int r) { return args.epilogue.clamped_column(origin.n + lane_n + 8 * r); });
     }
 
@@ -124,7 +121,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     start(even, at);
 #pragma unroll
     for (float& sum : sums[0]) sum = 0;
-    int left = work.steps.end - work.steps.begin;
+    int left = serial.steps(args, work);
 #pragma unroll 1
     for (; left > 2; left -= 2) {
       start(odd, at.next());
@@ -145,12 +142,16 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       add(even);
     }
 
+    if (args.has_terms) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[0][i] = finish(sums[0][i], terms[i / 2 % 2]);
+      for (int i = 0; i < kCount; ++i) sums[0][i] = finish(sums[0][i], terms[i / 2 % 2]);
+    }
+    if (serial.carry(args, sums[0])) continue;
     if (args.schedule.slices.value > 1) inbox.exchange(warp, sums);
     with_format(args.epilogue.out.format, [&](auto format) {
       store_transposed<decltype(format)::value>(args, inbox, origin, warp, sums);
     });
+    tile += work.stride;
   }
 }
 

@@ -1,5 +1,6 @@
 // Compiles the FP8 kernels, and turns a plan into their arguments.
 #include <array>
+#include <type_traits>
 #include <utility>
 
 #include "gpu/hopper/fp8/decode.cuh"
@@ -18,14 +19,12 @@ struct Compiled {
 template <size_t kIndex, bool kGrouped>
 Compiled compiled() {
   constexpr Tile kTile = kTiles[kIndex];
+  using Config = std::conditional_t<kTile.kernel == Kernel::kDecode, DecodeConfig<kIndex>,
+                                    PrefillConfig<kIndex, kGrouped>>;
   if constexpr (kGrouped && !kTile.also_grouped) {
     return {};
-  } else if constexpr (kTile.kernel == Kernel::kDecode) {
-    using Config = DecodeConfig<kIndex>;
-    return {decode_kernel<Config>, Config::kThreads, sizeof(Pipeline<Config>)};
   } else {
-    using Config = PrefillConfig<kIndex, kGrouped>;
-    return {prefill_kernel<Config>, Config::kThreads, sizeof(Pipeline<Config>)};
+    return {fp8_kernel<Config>, Config::kThreads, sizeof(Pipeline<Config>)};
   }
 }
 
@@ -60,14 +59,16 @@ Arguments arguments_for(const Problem& problem, const Plan& plan) {
                                    tile.kernel == Kernel::kPrefill);
   // A tensor's scale costs the main loop nothing, and leaves the store plain.
   if (p.b_scale.row_shift == kWholeAxis) epilogue.scale = {};
-  const bool has_terms = epilogue.scale.present() || p.outer_scale.present() || p.bias.present();
   Arguments args = {
       .preshuffled = p.b.preshuffled,
       .paired = plan.paired,
       .in_cluster = plan.paired || plan.grid.slices > 1,
       .starts_next_early = plan.starts_next_early && !problem.grouped(),
-      .has_terms = has_terms,
-      .store_is_plain = epilogue.store_by_tma && p.out.format == Format::kBFloat16 && !has_terms,
+      .has_terms = epilogue.scale.present() || p.outer_scale.present() || p.bias.present(),
+      .store_is_plain = epilogue.store_by_tma && p.out.format == Format::kBFloat16,
+      .serial_slices = static_cast<uint8_t>(plan.serial_slices),
+      .longer_slices = static_cast<uint8_t>(k_blocks(p.k) % plan.serial_slices),
+      .serial_steps = k_blocks(p.k) / plan.serial_slices,
       .schedule = schedule,
       .a_scale = p.a_scale,
       .b_scale =
@@ -77,6 +78,9 @@ Arguments arguments_for(const Problem& problem, const Plan& plan) {
       .prefetched = {bytes_to_prefetch(p.b_scale, problem), bytes_to_prefetch(p.bias, problem)},
       .maps = maps_for(p, schedule, epilogue, tile.m, kBoxM,
                        b_map(stacked_b(problem), p.k, tile.n, plan.paired ? 2 : 1))};
+  if (const int columns = tile.n / tile.parts() % kBoxN; columns > 0 && epilogue.store_by_tma) {
+    args.narrow_out = out_map(p, kBoxM, columns);
+  }
   if (p.a_scale.row_shift == kWholeAxis) args.a_scale.row_stride = 0;
   return args;
 }

@@ -29,7 +29,10 @@ struct Arguments {
   bool in_cluster;
   bool starts_next_early;
   bool has_terms;       // the epilogue has a scale or a bias to apply
-  bool store_is_plain;  // bfloat16 by TMA, with no terms
+  bool store_is_plain;  // bfloat16 by TMA
+  uint8_t serial_slices;
+  uint8_t longer_slices;  // the first serial slices have one step more than the others
+  int serial_steps;
   Schedule schedule;
   BlockValues a_scale;
   ExpertValues b_scale;  // unless the epilogue applies it
@@ -37,6 +40,7 @@ struct Arguments {
   Epilogue epilogue;
   ByteRange prefetched[2];  // B's scales and the bias
   TensorMaps maps;
+  CUtensorMap narrow_out;  // for the columns of a tile that fill no whole box
 };
 
 // What a kernel takes from its row of kTiles.
@@ -52,6 +56,7 @@ struct TileConfig {
   static constexpr int kThreads = (kMathGroups + 1) * kGroupThreads;
   static constexpr bool kGrouped = grouped;
   static constexpr bool kMayPair = kTile.may_pair() && !grouped;
+  static constexpr bool kMayBeSerial = kTile.may_be_serial() && !grouped;
   static constexpr bool kBandsRunDownN = false;
   __device__ static constexpr bool is_grouped(const Schedule& /*schedule*/) { return grouped; }
 };
@@ -117,15 +122,24 @@ struct Pipeline {
       ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
     __syncwarp();
-    bar_arrive(1, 2 * kWarpSize);
+    bar_arrive(kTmaWarp, 2 * kWarpSize);
+    bar_arrive(kScaleWarps, kGroupThreads);
   }
 
-  // Every warp calls this once, before it touches a barrier. The warp that drives TMA waits for
-  // none but the one that has set them up.
-  __device__ static void wait_for_set_up(const Arguments& args, bool drives_tma = false) {
+  // Every warp calls these two once, before it touches a barrier. Each role waits only for itself
+  // and for the warp that sets the barriers up.
+  enum Role : uint8_t { kMathWarps, kTmaWarp, kScaleWarps };
+
+  __device__ static void arrive_in_cluster(const Arguments& args) {
     __syncwarp();
     if (args.in_cluster) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    bar_sync(drives_tma ? 1 : 0, drives_tma ? 2 * kWarpSize : Config::kThreads - kWarpSize);
+  }
+
+  __device__ static void wait_for_set_up(Role role) {
+    __syncwarp();
+    bar_sync(role, role == kTmaWarp      ? 2 * kWarpSize
+                   : role == kScaleWarps ? kGroupThreads
+                                         : kMathThreads);
   }
 
   // Every warp calls this once, before it touches another block's barriers.
@@ -186,6 +200,61 @@ struct Pipeline {
         kBorrowsStages ? a[0] : epilogue, &inbox_full, args.schedule.slices.value,
         args.epilogue.run, rank);
   }
+};
+
+// Split-K within one block, with the bits of a cluster's: the same slices, added in the same order.
+template <typename Config, int kCount>
+class SerialSlices {
+ public:
+  // Pairs are swapped, as in swap_neighbours().
+  using Totals = float2[kCount / 2];
+
+  __device__ explicit SerialSlices(Totals& totals) : totals_(totals) {}
+
+  __device__ static bool is_on(const Arguments& args) {
+    return Config::kMayBeSerial && args.serial_slices > 1;
+  }
+
+  [[nodiscard]] __device__ int slice() const { return slice_; }
+
+  [[nodiscard]] __device__ int steps(const Arguments& args, const Work& work) const {
+    if (!is_on(args)) return work.steps.end - work.steps.begin;
+    return args.serial_steps + (slice_ < args.longer_slices ? 1 : 0);
+  }
+
+  // Adds the earlier slices to this one's sums. True if more slices are to come. The warp lends
+  // kLent bytes of shared memory for totals that have no registers.
+  template <int kLent = 0>
+  __device__ bool carry(const Arguments& args, float (&sums)[kCount], uint8_t* lent = nullptr) {
+    if (!is_on(args)) return false;
+    // Totals in registers take no branches, which would make the assembler keep two copies. The
+    // rest lie in local memory, where an index that the compiler cannot see puts them.
+    constexpr bool kInRegisters = Config::kTile.has_registers_for_totals();
+    uint32_t first = 0;
+    if (!kInRegisters) pin(first);
+    const auto total = [&](int pair) -> float2& {
+      if (kInRegisters || pair * kWarpSize * sizeof(float2) >= kLent) return totals_[first + pair];
+      return reinterpret_cast<float2*>(lent)[pair * kWarpSize + lane_index()];
+    };
+    if (kInRegisters || slice_ > 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const float2 earlier = total(i / 2);
+        sums[i] += slice_ > 0 ? earlier.y : -0.0F;
+        sums[i + 1] += slice_ > 0 ? earlier.x : -0.0F;
+      }
+    }
+    if (++slice_ == args.serial_slices) slice_ = 0;
+    if (kInRegisters || slice_ > 0) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) total(i / 2) = {sums[i + 1], sums[i]};
+    }
+    return slice_ > 0;
+  }
+
+ private:
+  int slice_ = 0;
+  Totals& totals_;
 };
 
 // ---- Warp 0: the operands ----
@@ -258,7 +327,7 @@ __device__ void load_operands(const Arguments& args, Pipeline<Config>& pipeline)
   Scheduler<Config> scheduler(args.schedule);
   Origin origin;
   bool more = scheduler.locate(work.first, origin);
-  Ring::wait_for_set_up(args, true);
+  Ring::wait_for_set_up(Ring::kTmaWarp);
   // Only experts take the whole warp to find. One thread alone stays in uniform registers.
   if (!Config::kGrouped && !elect_sync()) return;
   if (Ring::is_paired(args)) Ring::wait_for_cluster(args);
@@ -286,9 +355,9 @@ __device__ void load_operands(const Arguments& args, Pipeline<Config>& pipeline)
 
 // ---- Warps 1 to 3: the scales, which may have any stride and dtype ----
 
-// Fetches eight K blocks at a time, one to a lane, with a quarter of the rows in each eight lanes.
-// That reads row-major scales in whole sectors. Every instruction here takes a slot from a math
-// warp, so the rows' places are worked out once for a tile.
+// Fetches eight K blocks at a time, which reads row-major scales in whole sectors. Four adjacent
+// lanes hold one K block, a quarter of the rows each, so that their store takes one cycle. Every
+// instruction here takes a slot from a math warp, so the rows' places are worked out once a tile.
 //
 // index_of(origin, x, y) is where the scales of slot x + y start. y is a compile-time constant.
 template <int kSlots, typename Config, typename IndexOf>
@@ -301,9 +370,9 @@ __device__ void load_scales(const Arguments& args, Pipeline<Config>& pipeline,
   struct alignas(kRun * sizeof(float)) Run {
     float scales[kRun];
   };
-  const int first = lane_index() / kScaleSteps * kRun;
+  const int first = lane_index() % kQuarters * kRun;
   const auto slot_of = [](int i) { return i / kRun * kRun * kQuarters + i % kRun; };
-  const int own_turn = lane_index() % kScaleSteps;
+  const int own_turn = lane_index() / kQuarters;
   const Work work(args.schedule);
   Scheduler<Config> scheduler(args.schedule);
   typename Pipeline<Config>::Position at;
@@ -318,14 +387,12 @@ __device__ void load_scales(const Arguments& args, Pipeline<Config>& pipeline,
     for (int step = work.steps.begin; step < work.steps.end; step += kScaleSteps) {
       const uint32_t along_k =
           index_in(values, 0, min(step + own_turn, work.steps.end - 1) * kBlockK);
-      if (!is_set_up) {
-        pipeline.wait_for_set_up(args);
-        cudaGridDependencySynchronize();
-        is_set_up = true;
-      }
+      if (!is_set_up) cudaGridDependencySynchronize();
       if (step == work.steps.begin || values.varies_along_k()) {
         gather(scales, values, kNoScale, [&](int i) { return starts[i]; }, along_k);
       }
+      if (!is_set_up) pipeline.wait_for_set_up(pipeline.kScaleWarps);
+      is_set_up = true;
 #pragma unroll 1
       for (int turn = 0; turn < min(kScaleSteps, work.steps.end - step); ++turn, at.advance()) {
         pipeline.wait_until_empty(at);
@@ -341,7 +408,7 @@ __device__ void load_scales(const Arguments& args, Pipeline<Config>& pipeline,
       }
     }
   }
-  if (!is_set_up) pipeline.wait_for_set_up(args);
+  if (!is_set_up) pipeline.wait_for_set_up(pipeline.kScaleWarps);
 }
 
 // ---- How each warp starts ----
@@ -350,6 +417,7 @@ template <typename Config>
 __device__ void run_loading_warp(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   using Ring = Pipeline<Config>;
   if constexpr (Ring::kMovesRegisters) setmaxnreg_dec<Ring::kLoadRegisters>();
+  Ring::arrive_in_cluster(args);
   if (warp == 0) {
     load_operands(args, pipeline);
     return;
@@ -372,7 +440,7 @@ __device__ void run_loading_warp(const Arguments& args, Pipeline<Config>& pipeli
     load_scales<lesser(Config::kTileM, kScaleRows)>(
         args, pipeline, args.a_scale, pipeline.a_scales[0] + first, Config::kTileM, index_of);
   } else {
-    Ring::wait_for_set_up(args);
+    Ring::wait_for_set_up(Ring::kScaleWarps);
   }
   Ring::wait_for_cluster(args);
 }
@@ -409,11 +477,27 @@ __device__ void start_math_warp(const Arguments& args, Pipeline<Config>& pipelin
       if constexpr (!Config::kGrouped) prefetch_b<Config>(args);
     } else {
       args.maps.prefetch(args.schedule, args.epilogue);
+      if (Config::kNarrowN > 0 && args.epilogue.store_by_tma) prefetch_tensormap(args.narrow_out);
     }
   }
-  Ring::wait_for_set_up(args);
+  Ring::arrive_in_cluster(args);
+  Ring::wait_for_set_up(Ring::kMathWarps);
   if constexpr (Ring::kMovesRegisters) setmaxnreg_inc<Ring::kMathRegisters>();
   Ring::wait_for_cluster(args);
+}
+
+// decode.cuh and prefill.cuh each supply a multiply().
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
+    fp8_kernel(const __grid_constant__ Arguments args) {
+  auto& pipeline = Pipeline<Config>::of_this_block();
+  const int warp = warp_index();
+  if (warp < kGroupWarps) {
+    run_loading_warp(args, pipeline, warp);
+  } else {
+    start_math_warp(args, pipeline, warp - kGroupWarps);
+    multiply(args, pipeline, warp - kGroupWarps);
+  }
 }
 
 }  // namespace torch_ck::gpu::hopper::fp8

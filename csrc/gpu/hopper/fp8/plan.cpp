@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "core/split_k.h"
 
@@ -30,8 +31,8 @@ double predict_microseconds(const GemmProblem& p, const Device& device, const Ti
   const double sms = device.clusters[1];
   const double slices = plan.grid.slices;
   const double tasks = static_cast<double>(tiling.tiles) * slices;
-  const double blocks = std::min<double>(plan.grid.blocks, tasks);
   const double room = device.clusters[plan.grid.slices] * slices;
+  const double blocks = std::min({1.0 * plan.grid.blocks, tasks, room * tile.blocks_per_sm});
   const double sharing = std::ceil(blocks / room);  // blocks on the fullest SM
   const double waves = std::ceil(tasks / blocks);
   const double busy_sms = std::min(blocks, sms);
@@ -44,11 +45,18 @@ double predict_microseconds(const GemmProblem& p, const Device& device, const Ti
   double step = std::max(c.step[plan.tile], sharing > 1 ? c.shared_intake * stage_rows : 0) +
                 c.clock_sag * area * fill;
   // Blocks that start early land on whichever SM is free, away from those that share their lines.
-  if (plan.starts_next_early && tiling.matrices == 1 && tiling.m_tiles > 1) {
-    step += c.scatter * fill * std::max(0.0, stage_rows / 1000 - c.scatter_hidden * step);
-  }
+  // Wide tiles ask less of L2, and lose no more by that than by a late start.
   const double steps = ceil_div(k_blocks(p.k), plan.grid.slices);
-  const double math = waves * (steps * step + c.tile_change * area) * (plan.paired ? c.paired : 1);
+  if (plan.starts_next_early && tiling.matrices == 1 && tiling.m_tiles > 1) {
+    const double loss =
+        c.scatter * fill * std::max(0.0, stage_rows / 1000 - c.scatter_hidden * step);
+    step +=
+        tile.n >= 128 && slices == 1 && waves == 1 ? std::min(loss, c.late_start / steps) : loss;
+  }
+  const double slice_change =
+      c.slice_change + (tile.has_registers_for_totals() ? 0 : c.totals_in_memory * area);
+  const double changes = c.tile_change * area + slice_change * (plan.serial_slices - 1);
+  const double math = waves * (steps * step + changes) * (plan.paired ? c.paired : 1);
 
   // Memory reaches its speed only with enough of B on its way, spread evenly over the SMs.
   const double bytes = (tiling.matrices * p.n + p.m) * p.k + c.output_bytes * p.m * p.n;
@@ -66,16 +74,32 @@ double predict_microseconds(const GemmProblem& p, const Device& device, const Ti
   const double sent = (c.exchange_area + c.exchange_traffic * blocks / sms) * area;
   const double exchange = slices > 1 ? c.exchange + sent * (1 - 1 / slices) : 0;
 
-  // Neither hides the other fully.
-  return start + std::sqrt(math * math + memory * memory) + store + exchange;
+  // Neither hides the other fully. A split grid is not persistent, and starts anew in each wave.
+  const double ends = (store + exchange) * (slices > 1 ? waves : 1);
+  return start + std::sqrt(math * math + memory * memory) + ends +
+         (slices > 1 ? c.late_start * (waves - 1) : 0);
 }
 
-}  // namespace
+// A split is met by clusters or, where a tile has the registers, by one block slice after slice.
+std::vector<Grid> grids_of(const Tile& tile, Problem problem, const Device& device,
+                           const Tiling& tiling, int split) {
+  const auto with_split = [&](int slices) {
+    problem.first.split_k = slices;
+    return grids_for(problem, device, tiling, tile.blocks_per_sm, k_blocks(problem.first.k),
+                     tile.n * kBlockK);
+  };
+  std::vector<Grid> grids;
+  if (tile.may_cluster() || split <= 1) grids = with_split(tile.may_cluster() ? split : 1);
+  if (split > 1 && split <= kMaxClusterSize && tile.may_be_serial() && !problem.grouped()) {
+    std::ranges::copy(with_split(1), std::back_inserter(grids));
+  }
+  return grids;
+}
 
-std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
-                                  const CostModel& model) {
+// A `split` of 0 is any.
+std::vector<Plan> plans_with_split(const Problem& problem, const Device& device,
+                                   const CostModel& model, int split) {
   std::vector<Plan> plans;
-  if (!is_supported(problem)) return plans;
   const GemmProblem& p = problem.first;
   const int64_t sms = device.clusters[1];
   for (int index = 0; index < static_cast<int>(kTiles.size()); ++index) {
@@ -86,8 +110,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
       plan.microseconds = predict_microseconds(p, device, tiling, plan, model);
       plans.push_back(plan);
     };
-    for (const Grid& grid :
-         grids_for(problem, device, tiling, tile.blocks_per_sm, k_blocks(p.k), tile.n * kBlockK)) {
+    for (const Grid& grid : grids_of(tile, problem, device, tiling, split)) {
       const bool fills_the_gpu = int64_t{2} * grid.blocks > sms;
       // A grid that starts early may put two blocks on one SM and none on another. Only a decode
       // block with one tile gains more from the overlap than it loses by that.
@@ -99,6 +122,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
       Plan plan{
           .tile = index,
           .grid = grid,
+          .serial_slices = std::max(split / grid.slices, 1),
           .alone = may_crowd && (tile.kernel == Kernel::kPrefill || tiling.tiles > grid.blocks),
           .band_height = has_low_bands ? 2 : 16};
       offer(plan);
@@ -117,6 +141,48 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
     }
   }
   return plans;
+}
+
+// Under batch_invariant one split must serve every M. Few rows gain from a split and many lose by
+// it, so this is the one that loses least at its worst M.
+int invariant_split(const GemmProblem& problem, const Device& device) {
+  constexpr std::array kRows = {1, 64, 192, 512, 4096};
+  constexpr double kSmallLoss = 1.1;
+  GemmProblem p = {.n = problem.n, .k = problem.k, .b_scale = problem.b_scale};
+  p.b.stored_rows = p.n;
+  const auto fastest = [&](int m, int split) {
+    p.m = m;
+    double time = std::numeric_limits<double>::infinity();
+    for (const Plan& plan : plans_with_split(p, device, {}, split)) {
+      time = std::min(time, plan.microseconds);
+    }
+    return time;
+  };
+  std::array<double, kRows.size()> unbound{};
+  std::ranges::transform(kRows, unbound.begin(), [&](int m) { return fastest(m, 0); });
+  int best = 1;
+  double least = std::numeric_limits<double>::infinity();
+  for (int split = 1; split <= std::min(k_blocks(p.k), kMaxClusterSize) && least > kSmallLoss;
+       ++split) {
+    double loss = 1;
+    for (size_t i = 0; i < kRows.size() && loss < least; ++i) {
+      loss = std::max(loss, fastest(kRows[i], split) / unbound[i]);
+    }
+    if (loss < least) best = split;
+    least = std::min(least, loss);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
+                                  const CostModel& model) {
+  if (!is_supported(problem)) return {};
+  const GemmProblem& p = problem.first;
+  int split = p.split_k;
+  if (p.batch_invariant && split == 0) split = problem.grouped() ? 1 : invariant_split(p, device);
+  return plans_with_split(problem, device, model, split);
 }
 
 }  // namespace torch_ck::gpu::hopper::fp8

@@ -3,13 +3,11 @@
 // Tile    64 or 128 along M by 32 to 256 along N.
 // Warps   One warp group loads (pipeline.cuh). Each of the others multiplies 64 rows of A by the
 //         whole tile of B, and each of its warps stores its own 16 rows.
-// Memory  A ring of stages, and for each warp one or two boxes on their way to the output. Split-K
-//         borrows the ring for its inbox.
+// Memory  A ring of stages, and boxes on their way to the output: for the whole tile, or for half
+//         of the widest. Split-K borrows the ring for its inbox.
 //
 // Every K block's product must be scaled and added in fp32, and the tensor cores must not wait for
-// that. A narrow tile has the registers to keep a second product in flight. On a wide one the two
-// warp groups take turns. A finished tile is stored while the next one's first product is under
-// way.
+// that. A finished tile is stored while the next one's first product is under way.
 #pragma once
 
 #include "gpu/hopper/fp8/pipeline.cuh"
@@ -19,15 +17,25 @@ namespace torch_ck::gpu::hopper::fp8 {
 inline constexpr int kBoxM = 16;
 inline constexpr int kBoxBytes = kBoxM * kBoxRowBytes;
 
+// What keeps the tensor cores busy while a warp group scales a product.
+enum class Loop : uint8_t {
+  kTwoBlocks,  // its product of the next K block
+  kTwoHalves,  // its product of the tile's other half, or the other group's
+  kTurns,      // the other group's product alone
+};
+
 template <size_t kIndex, bool grouped>
 struct PrefillConfig : TileConfig<kIndex, grouped> {
   static constexpr Tile kTile = kTiles[kIndex];
-  // Sums and products together may take 192 registers, so the widest tiles go in two parts.
-  static constexpr bool kTwoProducts = kTile.n <= 128;
-  static constexpr int kParts = kTile.n > 192 ? 2 : 1;
+  static constexpr Loop kLoop = kTile.n <= 128                     ? Loop::kTwoBlocks
+                                : kTile.n >= 160 && kTile.n <= 192 ? Loop::kTwoHalves
+                                                                   : Loop::kTurns;
+  static constexpr int kParts = kTile.parts();
   static constexpr int kPartN = kTile.n / kParts;
-  static constexpr int kWarpBoxes = kTile.m == kWgmmaRows ? 1 : greater(1, kPartN / kBoxN);
-  static constexpr int kEpilogueBytes = kTile.m / kBoxM * kWarpBoxes * kBoxBytes;
+  // A warp stages 16 rows of one part: whole boxes, and a narrow one for any other columns.
+  static constexpr int kBoxes = kPartN / kBoxN;
+  static constexpr int kNarrowN = kPartN % kBoxN;
+  static constexpr int kEpilogueBytes = kTile.m * greater(kPartN, kBoxN) * 2;
 
   // A thread's two rows of A are eight apart. Their scales lie side by side, and take one read.
   __device__ static int row_in_slot(int slot) {
@@ -37,35 +45,34 @@ struct PrefillConfig : TileConfig<kIndex, grouped> {
 
 // ---- The epilogue ----
 
-// The eight lanes that share columns each hold an eighth of the terms, and pass them round.
-template <bool kHasBias, int kCount, int kHeld>
-__device__ void apply_terms(float (&sums)[kCount], const ColumnTerms (&own)[kHeld]) {
+// Keeps the epilogue's addresses from being computed early, into the main loop's registers.
+__device__ inline int fresh_lane_index() {
+  uint32_t thread = threadIdx.x;
+  pin(thread);
+  return static_cast<int>(thread % kWarpSize);
+}
+
+// Applies the scales and the bias that the main loop has left. The eight lanes that share columns
+// each load an eighth of them, and pass them round.
+template <int kCount>
+__device__ void finish_sums(const Arguments& args, int expert, int n, bool with_bias,
+                            float (&sums)[kCount]) {
+  const int lane = fresh_lane_index();
+  ColumnTerms own[2 * ceil_div(2 * kCount, kBoxN)];
+  load_terms(own, args.epilogue, expert, with_bias, [&](int i) {
+    return args.epilogue.clamped_column(n + i / 2 * kBoxN + lane * 2 + i % 2);
+  });
 #pragma unroll
   for (int vector = 0; vector < kCount / 4; ++vector) {
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const ColumnTerms& held = own[vector / 8 * 2 + c];
-      const int holder = vector % 8 * 4 + lane_index() % 4;
+      const int holder = vector % 8 * 4 + lane % 4;
       const ColumnTerms terms = {__shfl_sync(kAllLanes, held.scale, holder),
-                                 kHasBias ? __shfl_sync(kAllLanes, held.bias, holder) : kNoBias};
-      sums[vector * 4 + c] = finish(sums[vector * 4 + c], terms);
-      sums[vector * 4 + 2 + c] = finish(sums[vector * 4 + 2 + c], terms);
+                                 __shfl_sync(kAllLanes, held.bias, holder)};
+      pin(sums[vector * 4 + c] = finish(sums[vector * 4 + c], terms));
+      pin(sums[vector * 4 + 2 + c] = finish(sums[vector * 4 + 2 + c], terms));
     }
-  }
-}
-
-template <int kCount>
-__device__ void finish_sums(const Arguments& args, Origin origin, bool with_bias,
-                            float (&sums)[kCount]) {
-  if (!args.has_terms) return;
-  ColumnTerms own[2 * ceil_div(2 * kCount, kBoxN)];
-  load_terms(own, args.epilogue, origin.expert, with_bias, [&](int i) {
-    return args.epilogue.clamped_column(origin.n + i / 2 * kBoxN + lane_index() * 2 + i % 2);
-  });
-  if (args.epilogue.bias.present()) {
-    apply_terms<true>(sums, own);
-  } else {
-    apply_terms<false>(sums, own);
   }
 }
 
@@ -79,118 +86,107 @@ __device__ inline void store_vector(const Epilogue& epilogue, int m, int m_end, 
   });
 }
 
-// For outputs that TMA cannot write. Passing through shared memory lets the loop stay rolled.
+// For outputs that TMA cannot write. Passing through shared memory lets the loop stay rolled. Pairs
+// are swapped on the way, which also decides the sums' register banks: see swap_neighbours().
 template <int kCount>
 __device__ void store_vectors(const Epilogue& epilogue, Origin origin, uint8_t* staging,
                               const float (&sums)[kCount]) {
-  constexpr int kRound = kBoxBytes / (kWarpSize * sizeof(float4));
-  float4* const own = reinterpret_cast<float4*>(staging) + lane_index();
+  const int lane = fresh_lane_index();
+  constexpr int kRound = kBoxBytes / (kWarpSize * sizeof(float2));
+  float2* const own = reinterpret_cast<float2*>(staging) + lane;
 #pragma unroll 1
-  for (int vector = 0; vector < kCount / 4; ++vector) {
+  for (int pair = 0; pair < kCount / 2; pair += 2) {
 #pragma unroll
-    for (int first = 0; first < kCount / 4; first += kRound) {
-      if (vector != first) continue;
+    for (int first = 0; first < kCount / 2; first += kRound) {
+      if (pair != first) continue;
 #pragma unroll
-      for (int i = 0; i < lesser(kRound, kCount / 4 - first); ++i) {
-        const float* four = &sums[(first + i) * 4];
-        own[i * kWarpSize] = swap_neighbours({four[0], four[1], four[2], four[3]});
+      for (int i = 0; i < lesser(kRound, kCount / 2 - first); ++i) {
+        own[i * kWarpSize] = {sums[2 * (first + i) + 1], sums[2 * (first + i)]};
       }
     }
-    store_vector(epilogue, origin.m + lane_index() / 4, origin.m_end,
-                 origin.n + vector * 8 + lane_index() % 4 * 2,
-                 swap_neighbours(own[vector % kRound * kWarpSize]));
+    const float2 upper = own[pair % kRound * kWarpSize];
+    const float2 lower = own[(pair % kRound + 1) * kWarpSize];
+    store_vector(epilogue, origin.m + lane / 4, origin.m_end, origin.n + pair * 4 + lane % 4 * 2,
+                 swap_neighbours({upper.x, upper.y, lower.x, lower.y}));
   }
 }
 
-// Writes kChunks chunks of 16 bytes to each row of a box.
-template <Format kFormat, int kChunks>
+// Writes the first kColumns of a warp's sums to a box. Only a whole box is swizzled.
+template <Format kFormat, int kColumns>
 __device__ void fill_box(uint8_t* box, const float* sums) {
-  const int row = lane_index() % kBoxM;
+  const int lane = fresh_lane_index();
+  const int row = lane % kBoxM;
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; chunk += 2) {
+  for (int chunk = 0; chunk < kColumns / 8; chunk += 2) {
     const float* eight = sums + chunk * 4;
-    const int swizzled_chunk = (chunk + lane_index() / kBoxM) ^ (row % 8);
-    stmatrix_x4(shared_address(box) + row * kBoxRowBytes + swizzled_chunk * kChunkBytes,
+    const int place = (chunk + lane / kBoxM) ^ (kColumns == kBoxN ? row % 8 : 0);
+    stmatrix_x4(shared_address(box) + row * kColumns * 2 + place * kChunkBytes,
                 {pack_pair(kFormat, eight[0], eight[1]), pack_pair(kFormat, eight[2], eight[3]),
                  pack_pair(kFormat, eight[4], eight[5]), pack_pair(kFormat, eight[6], eight[7])});
   }
 }
 
-template <Format kFormat, typename Config, int kCount>
-__device__ void store_boxes(const Arguments& args, Origin origin, uint8_t* staging,
-                            const float (&sums)[kCount]) {
-  constexpr int kBoxSums = kBoxN / 2;
-  constexpr int kWholeBoxes = kCount / kBoxSums;
-  constexpr int kBoxes = Config::kWarpBoxes;
-  if constexpr (constexpr int kChunks = kCount % kBoxSums / 4; kChunks > 0) {
-    tma_store_wait<0>();
-    __syncwarp();
-    fill_box<kFormat, kChunks>(staging, &sums[kWholeBoxes * kBoxSums]);
-    __syncwarp();
-    copy_box<kBoxM, kChunks, kWarpSize>(args.epilogue, origin.m, origin.m_end,
-                                        origin.n + kWholeBoxes * kBoxN, staging, lane_index());
-  }
-#pragma unroll
-  for (int first = 0; first < kWholeBoxes; first += kBoxes) {
-    tma_store_wait<0>();
-    __syncwarp();
-#pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      fill_box<kFormat, 8>(staging + box * kBoxBytes, &sums[(first + box) * kBoxSums]);
-    }
-    ptx::fence_proxy_async(ptx::space_shared);
-    __syncwarp();
-    const int n = origin.n + first * kBoxN;
-    if (Config::kGrouped && origin.m + kBoxM > origin.m_end) {
-#pragma unroll 1
-      for (int box = 0; box < kBoxes; ++box) {
-        copy_box<kBoxM, 8, kWarpSize>(args.epilogue, origin.m, origin.m_end, n + box * kBoxN,
-                                      staging + box * kBoxBytes, lane_index());
-      }
-    } else if (elect_sync()) {
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        tma_store(args.maps.out, n + box * kBoxN, origin.m, staging + box * kBoxBytes);
-      }
-      ptx::cp_async_bulk_commit_group();
-    }
-  }
+template <typename Config>
+__device__ uint8_t* boxes_of(Pipeline<Config>& pipeline, int warp) {
+  return pipeline.epilogue + warp * greater(Config::kBoxes, 1) * kBoxBytes;
 }
 
 // Stores one warp's share of one part of a tile. It waits for no other warp.
 template <typename Config, int kCount>
 __device__ void store_part(const Arguments& args, Pipeline<Config>& pipeline, int warp,
-                           Origin origin, int part, float (&sums)[kCount]) {
-  origin.m += warp * kBoxM;
-  if (origin.m >= origin.m_end) return;
-  origin.n += part * Config::kPartN;
-  uint8_t* const staging = pipeline.epilogue + warp * Config::kWarpBoxes * kBoxBytes;
-  if (!args.store_is_plain) {
-    finish_sums(args, origin, true, sums);
-    if (!args.epilogue.store_by_tma) {
-      store_vectors(args.epilogue, origin, staging, sums);
-      return;
+                           Origin origin, int part, const float (&sums)[kCount]) {
+  const int lane = fresh_lane_index();
+  constexpr int kBoxes = Config::kBoxes;
+  constexpr int kNarrowN = Config::kNarrowN;
+  const int m = origin.m + warp * kBoxM;
+  const int n = origin.n + part * Config::kPartN;
+  if (m >= origin.m_end) return;
+  uint8_t* const boxes = boxes_of(pipeline, warp);
+  uint8_t* const narrow_box =
+      kBoxes == 0
+          ? boxes
+          : pipeline.epilogue + (Config::kTileM * kBoxes * kBoxN + warp * kBoxM * kNarrowN) * 2;
+  const auto fill = [&]<Format kFormat> {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      fill_box<kFormat, kBoxN>(boxes + box * kBoxBytes, sums + box * kBoxN / 2);
     }
-    if (args.epilogue.out.format == Format::kFloat16) {
-      store_boxes<Format::kFloat16, Config>(args, origin, staging, sums);
-      return;
-    }
+    fill_box<kFormat, kNarrowN>(narrow_box, sums + kBoxes * kBoxN / 2);
+  };
+  tma_store_wait<0>();
+  __syncwarp();
+  if (__builtin_expect(args.store_is_plain, 1)) {
+    fill.template operator()<Format::kBFloat16>();
+  } else if (args.epilogue.store_by_tma) {
+    fill.template operator()<Format::kFloat16>();
+  } else {
+    store_vectors(args.epilogue, {m, n, origin.m_end}, boxes, sums);
+    return;
   }
-  store_boxes<Format::kBFloat16, Config>(args, origin, staging, sums);
+  ptx::fence_proxy_async(ptx::space_shared);
+  __syncwarp();
+  if (Config::kGrouped && m + kBoxM > origin.m_end) {
+#pragma unroll 1
+    for (int box = 0; box < kBoxes; ++box) {
+      copy_box<kBoxM, 8, kWarpSize>(args.epilogue, m, origin.m_end, n + box * kBoxN,
+                                    boxes + box * kBoxBytes, lane);
+    }
+  } else if (elect_sync()) {
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      tma_store(args.maps.out, n + box * kBoxN, m, boxes + box * kBoxBytes);
+    }
+    if (kNarrowN > 0) tma_store(args.narrow_out, n + kBoxes * kBoxN, m, narrow_box);
+    ptx::cp_async_bulk_commit_group();
+  }
 }
 
 // Adds up the cluster's slices of a tile and stores this block's share. A thread takes what four
 // lanes held, which is eight adjacent columns of two rows.
 template <typename Config, int kParts, int kCount>
 __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeline, int rank,
-                                 int warp, Origin origin, float (&sums)[kParts][kCount]) {
+                                 int warp, Origin origin, const float (&sums)[kParts][kCount]) {
   const Epilogue& epilogue = args.epilogue;
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) {
-    Origin own = origin;
-    own.n += part * Config::kPartN;
-    finish_sums(args, own, rank == 0, sums[part]);
-  }
   auto inbox = pipeline.inbox(args, rank);
   constexpr int kVectors = decltype(inbox)::kVectors;
   inbox.exchange(warp, sums);
@@ -222,138 +218,157 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
   }
 }
 
-// ---- The kernel ----
+// ---- A math warp's whole work ----
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
-    prefill_kernel(const __grid_constant__ Arguments args) {
-  auto& pipeline = Pipeline<Config>::of_this_block();
-  const int warp = warp_index() - kGroupWarps;
-  if (warp < 0) {
-    run_loading_warp(args, pipeline, warp + kGroupWarps);
-    return;
-  }
-  start_math_warp(args, pipeline, warp);
-
+  requires(Config::kTile.kernel == Kernel::kPrefill)
+__device__ void multiply(const Arguments& args, Pipeline<Config>& pipeline, int warp) {
   constexpr int kParts = Config::kParts;
   constexpr int kCount = Config::kPartN / 2;
   constexpr int kSpans = Config::kTileN / Config::kScaleSpan;
+  constexpr Loop kLoop = Config::kLoop;
   using Position = typename Pipeline<Config>::Position;
-  // One K block's product for one part, and the scales that it is waiting for.
-  struct Product {
-    float values[kCount];
-    float scales[kSpans][2];
-  };
+  using Scales = float[kSpans][2];  // of one K block, for the thread's two rows
   const Work work(args.schedule);
   const int tiles = count_tiles_and_clear_rest<Config>(args.schedule, args.epilogue, warp);
   if (Config::kGrouped && work.first >= tiles) return;
-  const int steps = work.steps.end - work.steps.begin;
   const int first_row = warp / kGroupWarps * kWgmmaRows;
   const OperandLayout a = pipeline.first_a(first_row);
   const OperandLayout b = pipeline.first_b(args);
   const uint32_t partner = pipeline.partner_barrier(args);
   const int slot = pinned(warp * kBoxM + lane_index() / 4 * 2);
   float sums[kParts][kCount];
+  float2 totals[kCount / 2];
+  SerialSlices<Config, kCount> serial(totals);
   Position at;  // of the oldest stage that is not yet released
   int tile = work.first;
   Origin origin = {};
+  float2 a_scales;
+  float b_scales[kSpans];
+  // Decided now: after the last product, every cold constant and every taken branch costs time.
+  const bool ends_plainly = uniform(!args.has_terms && !serial.is_on(args));
+  const bool is_split = Config::kTile.may_cluster() && uniform(args.schedule.slices.value > 1);
+
+  // B's scales are the same in all lanes. If the assembler saw that, it would wait for them at once
+  // to move them to uniform registers.
+  const auto read_scales = [&](Position from) {
+    pipeline.wait_until_full(from);
+    a_scales = *reinterpret_cast<const float2*>(&pipeline.a_scales[from.stage][slot]);
+    const int stage = from.stage + (kLoop == Loop::kTurns ? static_cast<uint32_t>(slot) / 256 : 0);
+#pragma unroll
+    for (int i = 0; i < kSpans; ++i) b_scales[i] = pipeline.b_scales[stage][i];
+  };
+
+  const auto start_columns = [&](auto& product, Position from, int column) {
+    wgmma_fence();
+    block_product(product, a.advanced(pipeline.a_offset(from)),
+                  b.advanced(pipeline.b_offset(from) + column * b.row_offset));
+    wgmma_commit_group();
+  };
 
   // Scales are read first: a read from shared memory would wait behind this warp's own wgmmas.
-  const auto start = [&](Product& product, Position from, int part = 0) {
-    float2 a_scales;
-    float b_scales[kSpans];
-    if (part == 0) {
-      pipeline.wait_until_full(from);
-      a_scales = *reinterpret_cast<const float2*>(&pipeline.a_scales[from.stage][slot]);
+  const auto start_block = [&](auto& product, Scales& scales, Position from) {
+    if (kLoop != Loop::kTurns) read_scales(from);
+    start_columns(product, from, 0);
 #pragma unroll
-      for (int i = 0; i < kSpans; ++i) b_scales[i] = pipeline.b_scales[from.stage][i];
-    }
-    const uint32_t b_offset = pipeline.b_offset(from) + part * Config::kPartN * b.row_offset;
-    wgmma_fence();
-    block_product(product.values, a.advanced(pipeline.a_offset(from)), b.advanced(b_offset));
-    wgmma_commit_group();
-    if (part == 0) {
-#pragma unroll
-      for (int i = 0; i < kSpans; ++i) {
-        pin(product.scales[i][0] = a_scales.x * b_scales[i]);
-        pin(product.scales[i][1] = a_scales.y * b_scales[i]);
-      }
+    for (int i = 0; i < kSpans; ++i) {
+      pin(scales[i][0] = a_scales.x * b_scales[i]);
+      pin(scales[i][1] = a_scales.y * b_scales[i]);
     }
   };
 
-  const auto add = [&](const Product& product, Position next, int part = 0) {
-    if (part == kParts - 1) {
+  // Adds a product that starts at `column`. The tile's last columns release the stage.
+  const auto add = [&]<int kValues>(const float (&product)[kValues], const Scales& scales,
+                                    int column) {
+    if (column + 2 * kValues == Config::kTileN) {
       pipeline.release(at, partner);
-      at = next;
+      at.advance();
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int span = (part * kCount + i) * 2 / Config::kScaleSpan;
-      pin(sums[part][i] = fmaf(product.values[i], product.scales[span][i / 2 % 2], sums[part][i]));
+    for (int i = 0; i < kValues; ++i) {
+      const int place = column / 2 + i;
+      float& sum = sums[place / kCount][place % kCount];
+      pin(sum = fmaf(product[i], scales[place * 2 / Config::kScaleSpan][i / 2 % 2], sum));
     }
   };
 
   // A full stage says that the kernel before has finished, so these warps need not ask.
   const auto store_previous_tile = [&](int part) {
-    if (tile != work.first) store_part(args, pipeline, warp, origin, part, sums[part]);
-    if (part == kParts - 1) origin = pipeline.origin(args, at);
+    if (serial.slice() == 0) {
+      if (tile != work.first) store_part(args, pipeline, warp, origin, part, sums[part]);
+      if (part == kParts - 1) origin = pipeline.origin(args, at);
+    }
 #pragma unroll
     for (float& sum : sums[part]) sum = 0;
   };
 
-  // One K block of a wide tile.
-  const auto take_turn = [&](bool is_first) {
-    Product product;
+  // One K block. Turns have no slack, so each reads the next block's scales while it waits.
+  const auto multiply_wide_block = [&](bool is_first, bool is_last) {
+    Scales scales;
+    if constexpr (kLoop == Loop::kTwoHalves) {
+      float halves[2][kCount / 2];
+      start_block(halves[0], scales, at);
+      start_columns(halves[1], at, Config::kTileN / 2);
+      if (is_first) store_previous_tile(0);
+      wgmma_wait_group<1>(halves[0]);
+      add(halves[0], scales, 0);
+      wgmma_wait_group<0>(halves[1]);
+      add(halves[1], scales, Config::kTileN / 2);
+    } else {
+      float product[kCount];
+      if (is_first) read_scales(at);
+      start_block(product, scales, at);
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      start(product, at, part);
-      if (is_first) store_previous_tile(part);
-      const Position next = at.next();
-      wgmma_wait_group<0>(product.values);
-      add(product, next, part);
+      for (int part = 0; part < kParts; ++part) {
+        if (part > 0) start_columns(product, at, part * Config::kPartN);
+        if (is_first) store_previous_tile(part);
+        if (part == kParts - 1) read_scales(is_last ? at : at.next());
+        wgmma_wait_group<0>(product);
+        add(product, scales, part * Config::kPartN);
+      }
     }
   };
 
-  do {
-    int left = steps;
-    if constexpr (Config::kTwoProducts) {
-      Product even;
-      Product odd;
-      start(even, at);
+  while (true) {
+    int left = serial.steps(args, work);
+    if constexpr (kLoop == Loop::kTwoBlocks) {
+      float even[kCount];
+      float odd[kCount];
+      Scales even_scales;
+      Scales odd_scales;
+      start_block(even, even_scales, at);
       store_previous_tile(0);
 #pragma unroll 1
       for (; left > 2; left -= 2) {
-        start(odd, at.next());
-        wgmma_wait_group<1>(even.values);
-        add(even, at.next());
-        start(even, at.next());
-        wgmma_wait_group<1>(odd.values);
-        add(odd, at.next());
+        start_block(odd, odd_scales, at.next());
+        wgmma_wait_group<1>(even);
+        add(even, even_scales, 0);
+        start_block(even, even_scales, at.next());
+        wgmma_wait_group<1>(odd);
+        add(odd, odd_scales, 0);
       }
       if (left == 2) {
-        start(odd, at.next());
-        wgmma_wait_group<1>(even.values);
-        add(even, at.next());
-        wgmma_wait_group<0>(odd.values);
-        add(odd, at.next());
+        start_block(odd, odd_scales, at.next());
+        wgmma_wait_group<1>(even);
+        add(even, even_scales, 0);
+        wgmma_wait_group<0>(odd);
+        add(odd, odd_scales, 0);
       } else {
-        wgmma_wait_group<0>(even.values);
-        add(even, at.next());
+        wgmma_wait_group<0>(even);
+        add(even, even_scales, 0);
       }
     } else {
-      take_turn(true);
-      --left;
+      multiply_wide_block(true, --left == 0);
       if (origin.m + first_row < origin.m_end) {
-        // A taken branch between two turns costs dozens of cycles. Unrolled, the assembler also
-        // overlaps one turn's multiply-adds with the next one's wait.
+        // A taken branch between two turns costs dozens of cycles.
         constexpr int kUnrolled = Config::kTileN < 176 ? 3 : 2;  // more would spill
 #pragma unroll 1
-        for (; left >= kUnrolled; left -= kUnrolled) {
+        for (; kLoop == Loop::kTurns && left > kUnrolled; left -= kUnrolled) {
 #pragma unroll
-          for (int i = 0; i < kUnrolled; ++i) take_turn(false);
+          for (int i = 0; i < kUnrolled; ++i) multiply_wide_block(false, false);
         }
 #pragma unroll 1
-        for (; left > 0; --left) take_turn(false);
+        for (; left > 0; --left) multiply_wide_block(false, left == 1);
       } else {
         // A warp group past the end of M only keeps the ring moving.
 #pragma unroll 1
@@ -363,9 +378,23 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
         }
       }
     }
-  } while ((tile += work.stride) < tiles);
+    if (!ends_plainly) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (!args.has_terms) break;
+        finish_sums(args, origin.expert, origin.n + part * Config::kPartN,
+                    work.slice + serial.slice() == 0, sums[part]);
+      }
+      if (serial.is_on(args)) tma_store_wait<0>();  // frees the boxes
+      __syncwarp();
+      constexpr int kLent = Config::kBoxes * kBoxBytes;
+      if (serial.template carry<kLent>(args, sums[0], boxes_of(pipeline, warp))) continue;
+    }
+    tile += work.stride;
+    if (tile >= tiles) break;
+  }
 
-  if (args.schedule.slices.value > 1) {
+  if (is_split) {
     reduce_and_store(args, pipeline, work.slice, warp, origin, sums);
     return;
   }
