@@ -52,9 +52,9 @@ TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
       const Gpu card = *typical_gpu(target);
       const MixturePlan chosen = plan(mixture(scheme, 1, 2880, 704), card);
       if (card.wgmma) {
-        // A block of each product must fit an SM, with 13 KB of its own beside this.
+        // A block of each product must fit an SM, with 16 KB of its own beside this.
         const auto& stream = std::get<StreamPlan>(chosen);
-        EXPECT_LE(stream.first.shared_bytes + stream.second.shared_bytes, 200 << 10);
+        EXPECT_LE(stream.first.shared_bytes + stream.second.shared_bytes, 196 << 10);
         continue;
       }
       ASSERT_TRUE(std::holds_alternative<DecodePlan>(chosen)) << target;

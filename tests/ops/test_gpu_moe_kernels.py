@@ -8,8 +8,8 @@ from reference import assert_same_bits
 
 FP8 = MIXTURES["fp8-block"]
 STREAMED = {
-    **{name: MIXTURES[name] for name in ("fp8-block", "int4", "mxfp4", "nvfp4")},
-    "int4-fp16": MIXTURES["int4"].but(x="fp16").with_weights(b_scale="fp16"),
+    **{name: MIXTURES[name] for name in ("fp8-block", "int4", "int4-fp16-zeros", "mxfp4", "nvfp4")},
+    "int4-zeros": MIXTURES["int4"].with_weights(zero_points=True),
 }
 
 

@@ -72,7 +72,7 @@ std::optional<StreamShape> stream_shape(const MoeProduct& product, Family family
   const bool fp8 = family == Family::kFp8;
   const int scale_groups = ceil_div(gemm.k, fp8 ? 128 : 1 << group_shift(family));
   const bool in_groups = scale.k_shift == 7 && scale.k_stride == 1;
-  if (gemm.b_zero.present() || parts > kMostStrips) return std::nullopt;
+  if (parts > kMostStrips) return std::nullopt;
   if (fp8 && !(scale.present() && scale.format == Format::kFloat32 && scale.row_shift >= 4 &&
                (in_groups || scale_groups == 1))) {
     return std::nullopt;
@@ -87,7 +87,8 @@ std::optional<StreamShape> stream_shape(const MoeProduct& product, Family family
   shape.inputs_at = kStreamWarps * kStreamDepth * kStepBytes;
   shape.input_scales_at = shape.inputs_at + inputs * shape.input_steps * (fp8 ? 128 : 256);
   shape.scales_at = shape.input_scales_at + (fp8 ? round_up(4 * inputs * scale_groups, 16) : 0);
-  const int tile_bytes = parts * (fp8 ? 1 : kTileRows) * shape.scale_pitch;
+  const int windows = fp8 ? 1 : (gemm.b_zero.present() ? 2 : 1) * kTileRows;
+  const int tile_bytes = parts * windows * shape.scale_pitch;
   shape.tiles = std::min({ceil_div(columns, kTileRows * greater(processors / groups, 1)),
                           kMostStrips / parts, (kMostSharedBytes - shape.scales_at) / tile_bytes});
   if (shape.tiles < 1) return std::nullopt;

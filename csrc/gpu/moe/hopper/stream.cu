@@ -9,7 +9,7 @@
 // mma.sync. A block of each product fits an SM, so the second's weights arrive while the first
 // ends.
 //
-// Shared memory: the rings, the inputs in 16 bits, and the weights' scales as they are stored.
+// Shared memory: the rings, the inputs in 16 bits, and the scales and zero points as stored.
 #include "core/epilogue.h"
 #include "gpu/moe/hopper/fused.h"
 #include "gpu/moe/hopper/loads.cuh"
@@ -38,10 +38,16 @@ struct StreamArguments {
   int columns;  // of `out`
 };
 
+// Where a row's first scale and first zero point lie in shared memory.
+struct alignas(8) RowValues {
+  uint32_t scales;
+  uint32_t zero_points;
+};
+
 // By the block's rows, which are also its threads.
 struct Rows {
   const uint8_t* weights[kThreads];  // null without an expert
-  uint32_t scales[kThreads];         // in shared memory
+  RowValues values[kThreads];
   // A warp leaves its part of a strip's sums at the sum of their numbers.
   float parts[kMostStrips + kStreamWarps][kTileRows];
   float results[kThreads];
@@ -114,23 +120,36 @@ class Walk {
   const uint8_t* sources_[2];
 };
 
-// Copies the aligned chunks around a row's scales, and says where the first scale will be.
-template <Family kFamily>
-__device__ uint32_t load_scales(const StreamArguments& args, int expert, int row) {
-  constexpr int kSharers = kFamily == Family::kFp8 ? kTileRows : 1;
-  const StreamShape& shape = args.shape;
-  const GroupedProblem& weights = args.product.weights;
-  const uint8_t* const first =
-      values_of_row(weights.first.b_scale, weights.strides.b_scale, expert, row);
+// Copies the aligned chunks around some bytes, and says where the first will be.
+template <int kSharers>
+__device__ uint32_t load_window(const uint8_t* first, int bytes, uint32_t window) {
   const int misalignment = reinterpret_cast<uintptr_t>(first) % kChunkBytes;
-  const int end = misalignment + shape.scale_bytes;
-  const uint32_t window = shape.scales_at + thread_id() / kSharers * shape.scale_pitch;
+  const int end = misalignment + bytes;
 #pragma unroll 1
   for (int at = thread_id() % kSharers * kChunkBytes; at < end; at += kSharers * kChunkBytes) {
     cp_async_16(shared_address(dynamic_shared()) + window + at, first - misalignment + at,
                 min(end - at, kChunkBytes));
   }
   return window + misalignment;
+}
+
+// A strip of FP8 shares its scales. Windows of zero points follow those of all scales.
+template <Family kFamily>
+__device__ RowValues load_row_values(const StreamArguments& args, int expert, int row) {
+  constexpr int kSharers = kFamily == Family::kFp8 ? kTileRows : 1;
+  const StreamShape& shape = args.shape;
+  const GroupedProblem& stack = args.product.weights;
+  const uint32_t window = shape.scales_at + thread_id() / kSharers * shape.scale_pitch;
+  RowValues at = {};
+  at.scales =
+      load_window<kSharers>(values_of_row(stack.first.b_scale, stack.strides.b_scale, expert, row),
+                            shape.scale_bytes, window);
+  if (kFamily == Family::kInt4 && stack.first.b_zero.present()) {
+    at.zero_points =
+        load_window<kSharers>(values_of_row(stack.first.b_zero, stack.strides.b_zero, expert, row),
+                              shape.steps, window + shape.strips * kTileRows * shape.scale_pitch);
+  }
+  return at;
 }
 
 // Rounds or quantizes the inputs.
@@ -202,7 +221,7 @@ __device__ float2 scales_of(const StreamArguments& args, const uint8_t* row, int
 // instruction to itself, in which the other inputs stay zero. The lane gets those two columns back.
 template <Family kFamily, Math kMath>
 __device__ void multiply_step(const StreamArguments& args, const uint8_t* slot, int along_k,
-                              int input_step, const uint32_t (&scales_at)[2], float (&sums)[2]) {
+                              int input_step, const RowValues (&values)[2], float (&sums)[2]) {
   constexpr int kWords = kFamily == Family::kFp8 ? 8 : 16;
   const int own = lane_index() % 4;
   const uint32_t first = shared_address(dynamic_shared()) + args.shape.inputs_at +
@@ -220,17 +239,20 @@ __device__ void multiply_step(const StreamArguments& args, const uint8_t* slot, 
   for (int r = 0; r < 2; ++r) {
     const Chunk codes =
         *reinterpret_cast<const Chunk*>(slot + place_of(lane_index() / 4 + 8 * r, own));
+    const bool has_zero = kFamily == Family::kInt4 && args.product.weights.first.b_zero.present();
+    const uint32_t zero =
+        has_zero ? dynamic_shared()[values[r].zero_points + along_k] : kInt4DefaultZero;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (kFamily == Family::kFp8) {
         weights[0][r].set_part(i, widen_fp8<kMath>(codes[i]));
       } else if constexpr (kFamily == Family::kInt4) {
-        weights[0][r].set_part(i, widen_int4<kMath>(codes[i], kInt4DefaultZero));
+        weights[0][r].set_part(i, widen_int4<kMath>(codes[i], zero));
       } else {
         weights[0][r].set_part(i, widen_fp4<kMath>(codes[i]));
       }
     }
-    const uint32_t row = scales_at[kFamily == Family::kFp8 ? 0 : r];
+    const uint32_t row = values[kFamily == Family::kFp8 ? 0 : r].scales;
     scales[r] = scales_of<kFamily>(args, dynamic_shared() + row, along_k, input_step);
   }
   float products[1][kResults];
@@ -307,7 +329,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   const bool is_real = has_row && expert != kNoExpert;
   rows.weights[thread_id()] =
       is_real ? stack.first.b.chunk(row, 0) + expert * stack.strides.b : nullptr;
-  rows.scales[thread_id()] = is_real ? load_scales<kFamily>(args, expert, row) : shape.scales_at;
+  // A row without an expert reads values that nothing writes meanwhile, and drops its sum.
+  const auto unused = static_cast<uint32_t>(shape.inputs_at);
+  rows.values[thread_id()] =
+      is_real ? load_row_values<kFamily>(args, expert, row) : RowValues{unused, unused};
   cp_async_commit_group();
   __syncthreads();
 
@@ -346,8 +371,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll 1
   for (int i = 0, slot = 0; i < count;) {
     const int strip = step.strip;
-    const uint32_t* const own_scales = &rows.scales[strip * kTileRows + lane_index() / 4];
-    const uint32_t scales_at[] = {own_scales[0], own_scales[8]};
+    const RowValues* const own = &rows.values[strip * kTileRows + lane_index() / 4];
+    const RowValues values[] = {own[0], own[8]};
     const int first_step = args.is_first ? 0 : strip / shape.tiles * shape.input_steps;
     float sums[2] = {};
 #pragma unroll 1
@@ -356,7 +381,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       cp_async_wait_group<kStreamDepth - 1>();
       __syncwarp();
       multiply_step<kFamily, kMath>(args, ring + slot * kStepBytes, step.along_k,
-                                    first_step + step.along_k, scales_at, sums);
+                                    first_step + step.along_k, values, sums);
       __syncwarp();
       load(i + kStreamDepth, slot);
       slot = slot + 1 == kStreamDepth ? 0 : slot + 1;
