@@ -26,7 +26,7 @@ inline constexpr int kThreads = 3 * kGroupThreads;
 // Both operands come from shared memory. Each K block's product is scaled and added in fp32, while
 // the other warp group has the tensor cores.
 template <Format kInput, int kWidth>
-__device__ void multiply_fp8(const Arguments& args, int warp, Position& at,
+__device__ void multiply_fp8(const Arguments& args, int warp, StageCursor& at,
                              float (&sums)[2][kWidth / 2]) {
   constexpr int kUnits = kWidth / kUnitM;
   const OperandLayout layout =

@@ -44,7 +44,7 @@ __device__ void load_weights(const Arguments& args) {
     return kFamily == Family::kFp8 ? int3{0, row / kTileRows, 8 * step}
                                    : int3{0, 8 * step, row / kTileRows};
   };
-  Position at;
+  StageCursor at;
   Tile tile;
   for (Tiles tiles(args, control().place); tiles.next(tile);) {
     // Weights that only one tile reads must not push the tokens out of L2.
@@ -74,7 +74,7 @@ __device__ void load_tokens(const Arguments& args, int warp) {
   const int own = warp * 4 + lane_index() / 8;
   const int chunk = lane_index() % 8;
   const int place = weight_bytes(kFamily) + own * kBlockBytes + (chunk ^ own) * kChunkBytes;
-  Position at;
+  StageCursor at;
   Tile tile;
   for (Tiles tiles(args, control().place); tiles.next(tile);) {
     uint32_t rounds = (tile.m - own + 7) / 8;
@@ -116,7 +116,7 @@ __device__ inline void load_stage_scales(const Arguments& args) {
   const BlockValues& scale = weights.first.b_scale;
   const int lane = lane_index();
   const int slot = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-  Position at;
+  StageCursor at;
   Tile tile;
   for (Tiles tiles(args, control().place); tiles.next(tile);) {
     int rows[kRounds];
@@ -180,11 +180,11 @@ __device__ inline void load_windows(const Arguments& args, const Tile& tile,
 template <Family kFamily>
 __device__ void load_scale_buffers(const Arguments& args) {
   const GroupedProblem& weights = args.product.weights;
-  Position at;
+  Cursor<2> at;
   Tile tile;
   for (Tiles tiles(args, control().place); tiles.next(tile);) {
 #pragma unroll 1
-    for (int k = 0; k < args.product.k(); k += buffer_steps(kFamily) * kBlockK, at.advance(2)) {
+    for (int k = 0; k < args.product.k(); k += buffer_steps(kFamily) * kBlockK, at.advance()) {
       mbarrier_wait(&control().buffer_empty[at.stage], at.phase ^ 1);
       load_windows(args, tile, weights.first.b_scale, weights.strides.b_scale, k,
                    scale_buffer(args, at.stage));

@@ -7,8 +7,8 @@ namespace torch_ck::gpu::hopper::mixture {
 
 // Where a math warp is in the ring of stages, and in the two scale buffers.
 struct Progress {
-  Position stage;
-  Position buffer;
+  StageCursor stage;
+  Cursor<2> buffer;
 };
 
 // Where a thread finds one of its four weight rows, of which it has 32 elements in each K block.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/split_k.h"
+#include "gpu/hopper/ring.cuh"
 #include "gpu/hopper/wgmma.cuh"
 #include "gpu/moe/hopper/plan.h"
 #include "gpu/quantize/product_input.h"
@@ -193,16 +194,8 @@ __device__ inline int token_slot(int token) {
 // Every lane arrives for its own reads. That costs no more than electing one.
 __device__ inline void release(uint64_t* barrier) { ptx::mbarrier_arrive(barrier); }
 
-struct Position {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  __device__ void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    phase ^= 1;
-  }
-};
+// The ring has Arguments::stages, which advance() must be told.
+using StageCursor = Cursor<kMostStages>;
 
 __device__ inline Control& control() { return shared_storage<Control>(); }
 

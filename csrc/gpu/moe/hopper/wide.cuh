@@ -14,7 +14,7 @@ using WideSums = float[2][kWideCount];
 __device__ inline int own_token(int warp, int r) { return 16 * warp + 8 * r + lane_index() / 4; }
 
 template <Format kInput>
-__device__ void multiply_wide(const Arguments& args, int warp, Position& at, WideSums& sums) {
+__device__ void multiply_wide(const Arguments& args, int warp, StageCursor& at, WideSums& sums) {
   constexpr int kSpans = kHalfN / kWideScaleRows;
   const uint32_t first_stage = shared_address(stage_at(args, 0));
   const OperandLayout weights =
@@ -216,7 +216,7 @@ __device__ void store_wide(const Arguments& args, const Tile& tile, int warp,
 }
 
 template <Format kInput>
-__device__ __forceinline__ void run_wide_tile(const Arguments& args, int warp, Position& at) {
+__device__ __forceinline__ void run_wide_tile(const Arguments& args, int warp, StageCursor& at) {
   WideSums sums = {};
   multiply_wide<kInput>(args, warp, at, sums);
   const Tile tile = kept_tile(warp);
