@@ -138,6 +138,7 @@ def route(
 def measure(layer: Layer, tokens: int, skewed: bool, limits: list[float]) -> dict[str, float]:
     """Our microseconds, the floor's, and each peer's."""
     mixture, device = layer.mixture, layer.device
+    torch.manual_seed(0)  # the time for few tokens follows the number of experts drawn
     x = torch.randn(tokens, mixture.hidden, device=device, dtype=torch.bfloat16)
     count = ROUTINGS * (4 if tokens < 16 else 1)
     routings = [route(mixture, tokens, skewed, device) for _ in range(count)]
