@@ -169,8 +169,6 @@ __device__ __forceinline__ void run_step_in_fp32(Reader<C>& reader, typename C::
   const Arguments& args = reader.args;
   const Groups& groups = args.groups;
   const float gain = detail::power_of_two(groups.window.gain);
-  // If ptxas saw that each part starts afresh, it would hold all their products at once.
-  const int hidden_zero = args.schedule.m >> 31;
   const uint32_t pair = threadIdx.x % kGroupThreads / 4;
   const bool is_packed = groups.scaling == Scaling::kPacked;
   // The other warp groups may be in the fast loop, and count on their turns.
@@ -210,8 +208,9 @@ __device__ __forceinline__ void run_step_in_fp32(Reader<C>& reader, typename C::
 #pragma unroll
     for (int first_row = 0; first_row < C::kTileM; first_row += kPartM) {
       wgmma_fence();
+      // If ptxas saw that each part starts afresh, it would hold all their products at once.
       wgmma<kMath>(product, fragment, reader.a_descriptor(reader.at.stage, i, first_row),
-                   hidden_zero);
+                   hidden_zero(args));
       wgmma_commit_group();
       wgmma_wait_group<0>(product);
 #pragma unroll

@@ -74,6 +74,9 @@ struct Arguments {
   TensorMaps maps;
 };
 
+// Zero, though the compiler cannot know it.
+__device__ inline int hidden_zero(const Arguments& args) { return args.schedule.m >> 31; }
+
 template <typename C>
 struct alignas(16) TileTerms {
   ColumnTerms columns[C::kTileN];

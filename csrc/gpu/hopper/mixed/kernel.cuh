@@ -147,6 +147,10 @@ __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& s
       }
       if ((i + 1) % C::kStageWgmmas == 0) reader.at.advance();
     }
+    if constexpr (is_fp8(kB) && kMath == Format::kBFloat16) {
+      // Unless the first wgmma needs them, ptxas leaves the checks for NaN until the turn.
+      fragments[0].words[0] |= (rows.extremes[0] | rows.extremes[1]) & hidden_zero(args);
+    }
 #pragma unroll
     for (Fragment& fragment : fragments) fence_registers(fragment.words);
 
