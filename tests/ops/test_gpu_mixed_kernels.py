@@ -195,7 +195,7 @@ def test_batch_invariant_rows_in_every_tile(cuda, scheme, n, k):
 @pytest.mark.parametrize("scheme", ["mxfp4-mxfp4", "mxfp8-mxfp8", "int8-int8-block"])
 def test_extreme_scales_that_cancel(cuda, scheme, exponent):
     problem = SCHEMES[scheme].but(m=100, n=256, k=512).build(cuda)
-    problem.a = encode(decode(problem.a, problem.case.a).float() * 30, problem.case.a)
+    keep_only(problem, 30 * (torch.arange(100, device=cuda)[:, None] != 7))
     name = problem.case.a_scale
     problem.a_scale = encode(decode(problem.a_scale, name).float() * 2.0**exponent, name)
     rescale(problem, 2.0**-exponent)
@@ -221,6 +221,17 @@ def test_scales_of_every_size(cuda, scheme):
         problem = case.but(m=m).build(cuda)
         rows = torch.arange(len(problem.b_scale), device=cuda) * case.b_block[0]
         rescale(problem, 2.0 ** exponents[rows // 128, None].float())
+        problem.check()
+
+
+@pytest.mark.parametrize("a", ["bf16", "fp16"])
+@pytest.mark.parametrize("weights", ["fp4-64", "int4-32", "int8-16", "fp8-64x64"])
+def test_scales_just_under_a_power_of_two(cuda, weights, a):
+    # Rounded to 16 bits they reach it, which must not overflow at the top of a window.
+    problem = SCHEMES[f"{weights}-{a}"].but(m=40, n=128, k=128, out=a, data="gaussian").build(cuda)
+    problem.a /= 32
+    for exponent in range(-6, 4):
+        problem.b_scale.fill_(2.0**exponent * (1 - 2.0**-24))
         problem.check()
 
 

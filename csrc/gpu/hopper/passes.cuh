@@ -81,6 +81,8 @@ __device__ float widen_row(const PassArguments& args, const float* values, float
     });
 #pragma unroll
     for (int r = 0; r < kWidenRuns; ++r) {
+      // A tiny row may have zeros under a huge scale, and must not turn them into NaN.
+      const float factor = isinf(scales[r] * shift) ? scales[r] : scales[r] * shift;
       float wide[kWidenRun];
 #pragma unroll
       for (int i = 0; i < kWidenRun; ++i) {
@@ -89,7 +91,7 @@ __device__ float widen_row(const PassArguments& args, const float* values, float
                             : args.source.format == Format::kBFloat16
                                 ? __uint_as_float(code << 16)
                                 : __half2float(__ushort_as_half(code));
-        wide[i] = value * (scales[r] * shift);
+        wide[i] = value * factor;
         largest = fmaxf(largest, fabsf(wide[i]));
         const bool is_exact = (__float_as_uint(wide[i]) & 0xFFFF) == 0;
         if (!is_exact) wide[i] *= 1 + args.dither_gain * mixed::dither(i);

@@ -73,7 +73,9 @@ constexpr Window window_of(Format math, Format b, Format scales, Scaling scaling
     const bool is_mxfp4 = b == Format::kFp4 && scaling == Scaling::kPacked;
     return {is_mxfp4 ? -127 : -100, lesser(128 - shrunk, 100), 0, shrunk};
   }
-  if (b == Format::kFp4) return {scales == Format::kE8M0 ? -23 : -15, 2, 0, shrunk};
+  // A float32 scale just under 4 would round to an infinite factor.
+  const int highest = scales == Format::kFloat32 ? 1 : 2;
+  if (b == Format::kFp4) return {scales == Format::kE8M0 ? -23 : -15, highest, 0, shrunk};
   return is_fp8(b) ? Window{-20, -4, 11, shrunk} : Window{-21, 2, 4, shrunk};
 }
 
