@@ -203,6 +203,8 @@ class MixtureProblem:
         assert out.shape == expected.shape
         bound = torch.finfo(out.dtype).eps / 2 * expected.abs() + share * rss
         reference.assert_everywhere((out - expected).abs() <= bound, out, expected, "are off")
+        # Few inputs round the other way, so a wider share excuses no error throughout.
+        assert (out - expected).norm() <= 2**-6 * rss.norm()
 
     def inner(self):
         """What the op gives its second product, [T, k, I]. An identity as w_out shows that."""
