@@ -90,8 +90,10 @@ __device__ void load_scales(float (&result)[kCount], const BlockValues& scale, R
   } else {
     read(uint8_t{}, codes);
     if (scale.format == Format::kE8M0) {
-      // 255 becomes infinity, which makes the same results non-finite as NaN would.
-      decode_all([](uint32_t code) { return __uint_as_float(max(code >> 1, 1U << 22)); });
+      // The first of fp32's mantissa bits makes 2^-127 of code 0, and NaN of 255.
+      decode_all([](uint32_t code) {
+        return __uint_as_float(code >> 1 | ((code + (1U << 24)) >> 25 == 0 ? 1U << 22 : 0));
+      });
     } else if (scale.format == Format::kE4M3) {
       decode_all([](uint32_t code) {
         return __high2float(__nv_cvt_fp8x2_to_halfraw2(code >> 16, __NV_E4M3));
