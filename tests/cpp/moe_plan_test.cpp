@@ -24,6 +24,10 @@ struct Scheme {
 constexpr Scheme kFp8Block = {kE4M3, kFloat32, 7, 7, {.format = kE4M3, .k_shift = 7}};
 constexpr Scheme kInt4Groups = {kInt4, kBFloat16, 0, 7};
 constexpr Scheme kInt8ByRow = {kInt8, kFloat32, 0, kWholeAxis, {.format = kInt8}};
+constexpr Scheme kInt4By32 = {kInt4, kBFloat16, 0, 5};
+constexpr Scheme kInt4By64 = {kInt4, kFloat16, 0, 6};
+constexpr Scheme kFp8Weights = {kE4M3, kFloat32, 7, 7};
+constexpr Scheme kInt8Weights = {kInt8, kBFloat16, 0, kWholeAxis};
 constexpr Scheme kMxFp4 = {kFp4, kE8M0, 0, 5};
 constexpr Scheme kNvFp4 = {kFp4, kE4M3, 0, 4};
 
@@ -66,6 +70,13 @@ TEST(MoePlan, OneTokenDecodesOnEveryTarget) {
   }
 }
 
+TEST(MoePlan, FormatsThatCannotStreamDecode) {
+  for (const Scheme& scheme : {kInt4By32, kFp8Weights}) {
+    EXPECT_TRUE(
+        std::holds_alternative<DecodePlan>(plan(mixture(scheme, 1), *typical_gpu("sm_90"))));
+  }
+}
+
 TEST(MoePlan, AShortRowWithSeveralScalesIsNotFused) {
   MoeProblem problem = mixture(kInt4Groups, 64, 2048, 128);
   BlockValues& scale = problem.second.weights.first.b_scale;
@@ -81,7 +92,8 @@ TEST(MoePlan, WideTilesNeedOneScaleForEachSpanOfRows) {
 }
 
 TEST(MoePlan, MoreTokensAreFusedOnWgmmaAndSortedElsewhere) {
-  for (const Scheme& scheme : {kFp8Block, kInt8ByRow, kInt4Groups, kMxFp4, kNvFp4}) {
+  for (const Scheme& scheme : {kFp8Block, kInt8ByRow, kInt4Groups, kInt4By32, kInt4By64,
+                               kFp8Weights, kInt8Weights, kMxFp4, kNvFp4}) {
     for (const int tokens : {16, 128, 8192}) {
       EXPECT_TRUE(
           std::holds_alternative<FusedPlan>(plan(mixture(scheme, tokens), *typical_gpu("sm_90"))));

@@ -3,13 +3,21 @@
 import pytest
 import torch
 from mixtures import MIXTURES
-from problems import ROW
+from problems import GROUP, ROW
 from reference import assert_same_bits
 
 FP8 = MIXTURES["fp8-block"]
 STREAMED = {
     **{name: MIXTURES[name] for name in ("fp8-block", "int4", "int4-fp16-zeros", "mxfp4", "nvfp4")},
     "int4-zeros": MIXTURES["int4"].with_weights(zero_points=True),
+}
+WIDENED = {
+    **{name: MIXTURES[name] for name in ("int4-32-zeros", "w8-fp8", "w8-int8")},
+    "int4-32-fp16": MIXTURES["int4"].but(x="fp16").with_weights(b_block=(1, 32)),
+    "int4-64": MIXTURES["int4"].with_weights(b_block=(1, 64), b_scale="fp16"),
+    "int4-64-fp16-zeros": MIXTURES["int4-fp16-zeros"].with_weights(b_block=(1, 64)),
+    "w8-fp8-fp16-rows": MIXTURES["w8-fp8"].but(x="fp16").with_weights(b_block=ROW, b_scale="bf16"),
+    "w8-int8-groups": MIXTURES["w8-int8"].but(x="bf16").with_weights(b_block=GROUP),
 }
 
 
@@ -52,3 +60,33 @@ def test_wide_fp8_tiles_give_the_bits_of_short_ones(case, cuda):
     assert whole[5].isnan().all()
     part = {key: getattr(problem, key)[:20] for key in ("x", "expert_ids", "expert_weights")}
     assert_same_bits(problem.run(**part).nan_to_num(), whole[:20].nan_to_num())
+
+
+@pytest.mark.parametrize("name", WIDENED)
+@pytest.mark.parametrize("layout", ["plain", "preshuffled"])
+def test_widened_weights_in_tiles_of_every_width(name, layout, cuda):
+    """K ends inside a block, and rows of scales start anywhere in a chunk."""
+    counts = torch.tensor([*range(1, 114, 16), 112, 200])
+    case = WIDENED[name].but(hidden=1184, inner=352, experts=len(counts), choices=1)
+    case = case.with_weights(layout=layout, bias="fp32", outer=ROW)
+    case = case.with_options(interleaved=layout == "plain", batch_invariant=True)
+    problem = case.but(tokens=int(counts.sum())).build(cuda)
+    ids = torch.arange(len(counts)).repeat_interleave(counts)
+    problem.expert_ids = ids[torch.randperm(len(ids)), None].to(cuda)
+    whole = problem.run()
+    problem.verify(whole)
+    part = {key: getattr(problem, key)[:90] for key in ("x", "expert_ids", "expert_weights")}
+    assert_same_bits(problem.run(**part), whole[:90])
+
+
+@pytest.mark.parametrize("name", ["int4-32-zeros", "int4-32-fp16", "int4-64"])
+@pytest.mark.parametrize("tokens", [40, 300])
+def test_neighbouring_groups_take_scales_of_any_size(name, tokens, cuda):
+    """Every other group has the largest scale, and meets zeros."""
+    problem = WIDENED[name].but(tokens=tokens).build(cuda)
+    scales = problem.products["in"].b_scale
+    problem.x.view(tokens, scales.shape[-1], -1)[:, ::2] = 0
+    clean = problem.run()
+    problem.verify(clean)
+    scales[..., ::2] = torch.finfo(scales.dtype).max
+    assert_same_bits(problem.run(), clean)

@@ -96,7 +96,7 @@ __device__ inline void store_floats(const Arguments& args, const Tile& tile, int
 }
 
 // A thread's two channels are neighbours in nibble order, and go straight from registers.
-template <Format kInput>
+template <Family kFamily, Format kInput>
 __device__ void store_rounded(const Arguments& args, const Tile& tile, int warp, int first,
                               const Values& activations) {
   const InputRows& rows = args.next_input;
@@ -104,11 +104,13 @@ __device__ void store_rounded(const Arguments& args, const Tile& tile, int warp,
   const auto stride = static_cast<uint32_t>(rows.stride);
   uint8_t* const target = rows.data + ((tile.first_m + own_token) * stride +
                                        2 * (tile.n_tile * kHalfN + nibble_place(warp)));
-  const bool is_padding = tile.n_tile * kHalfN + nibble_channel(warp, 0) >= args.product.n() / 2;
+  const bool is_padding =
+      tile.n_tile * kHalfN + nibble_channel(kFamily, warp, 0) >= args.product.n() / 2;
 #pragma unroll
   for (int i = 0; i < kPieceElements / 2; ++i) {
     const float* own = &activations[i / 2 * 4 + i % 2];
-    const uint32_t pair = round_pair<math_of(kInput)>(own[0], own[2]);
+    uint32_t pair = round_pair<math_of(kInput)>(own[0], own[2]);
+    if (reverses_channels(kFamily) != 0) pair = pick_bytes<0x1032>(pair, 0);
     const int token = i / 2 * 8 + i % 2;
     if (token < tile.m - own_token)
       *reinterpret_cast<uint32_t*>(target + token * stride) = is_padding ? 0 : pair;
@@ -136,7 +138,7 @@ __device__ void activate_and_store(const Arguments& args, const Tile& tile, int 
     }
     args.activation.apply<ApproximateFunctions>(gates, ups);
     if constexpr (kFamily != Family::kFp8) {
-      store_rounded<kInput>(args, tile, warp, first, gates);
+      store_rounded<kFamily, kInput>(args, tile, warp, first, gates);
     } else if (stores_floats<kInput>(args)) {
       store_floats(args, tile, warp, first, gates);
     } else {

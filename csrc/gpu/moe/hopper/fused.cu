@@ -156,8 +156,10 @@ void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_con
     if (token >= problem.routing.tokens) return;
     Chunk loaded[4];
 #pragma unroll
-    for (int t = 0; t < 4; ++t)
-      loaded[t] = load_halves<4>(problem.x + token * problem.x_stride, first + 32 * t + 8 * j, k);
+    for (int t = 0; t < 4; ++t) {
+      const int element = plan.family == Family::kFineInt4 ? 32 * j + 8 * t : 32 * t + 8 * j;
+      loaded[t] = load_halves<4>(problem.x + token * problem.x_stride, first + element, k);
+    }
     auto* const target =
         reinterpret_cast<Chunk*>(at.input.data + token * at.input.stride) + first / 8 + 4 * j;
 #pragma unroll
@@ -168,26 +170,25 @@ void prepare_kernel(const __grid_constant__ MoeProblem problem, const __grid_con
   }
 }
 
-CUtensorMap weight_map(const MoeProduct& product) {
+CUtensorMap weight_map(const MoeProduct& product, Family family) {
   const Operand& b = product.weights.first.b;
   const int64_t rows =
       b.stored_rows + (product.weights.experts - 1) * rows_between_experts(product);
   const int64_t row_bytes = int64_t{product.k()} * bits_of(b.format) / 8;
   const int box_bytes = kBlockK * bits_of(b.format) / 8;
-  const bool packed = bits_of(b.format) == 4;
   if (!b.preshuffled) {
     return encode_map(
         {.data = b.data,
          .sizes = {row_bytes, rows, 1},
          .strides = {b.row_stride, b.row_stride},
          .box = {box_bytes, kHalfN, 1},
-         .swizzle = packed ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B});
+         .swizzle = has_nibbles(family) ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B});
   }
-  if (packed) {
+  if (family != Family::kFp8) {
     return encode_map({.data = b.data,
                        .sizes = {128, row_bytes / 8, rows / kTileRows},
                        .strides = {128, b.tile_stride},
-                       .box = {128, 8, kHalfN / kTileRows}});
+                       .box = {128, box_bytes / 8, kHalfN / kTileRows}});
   }
   return encode_map({.data = b.data,
                      .sizes = {256, rows / kTileRows, row_bytes / kChunkBytes},
@@ -204,15 +205,22 @@ auto packed_kernel(const FusedPlan& plan) {
 
 auto kernel_for(const FusedPlan& plan, Format input) {
   using enum Family;
+  const bool is_half = input == Format::kFloat16;
   if (input == Format::kInt8) return product_kernel<kFp8, Format::kInt8, most_tile_m(kFp8)>;
   switch (plan.family) {
     case kFp8: return product_kernel<kFp8, Format::kE4M3, most_tile_m(kFp8)>;
     case kMxFp4: return packed_kernel<kMxFp4, Format::kBFloat16>(plan);
     case kNvFp4: return packed_kernel<kNvFp4, Format::kBFloat16>(plan);
+    case kFineInt4:
+      return is_half ? packed_kernel<kFineInt4, Format::kFloat16>(plan)
+                     : packed_kernel<kFineInt4, Format::kBFloat16>(plan);
+    case kW8:
+      return is_half ? product_kernel<kW8, Format::kFloat16, most_tile_m(kW8)>
+                     : product_kernel<kW8, Format::kBFloat16, most_tile_m(kW8)>;
     case kInt4: break;
   }
-  return input == Format::kFloat16 ? packed_kernel<kInt4, Format::kFloat16>(plan)
-                                   : packed_kernel<kInt4, Format::kBFloat16>(plan);
+  return is_half ? packed_kernel<kInt4, Format::kFloat16>(plan)
+                 : packed_kernel<kInt4, Format::kBFloat16>(plan);
 }
 
 void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, int index,
@@ -220,7 +228,7 @@ void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, in
   const GemmProblem& gemm = args.product.weights.first;
   const int residents = plan.is_short() ? 2 : 1;
   const bool fp8 = plan.family == Family::kFp8;
-  args.weights = weight_map(args.product);
+  args.weights = weight_map(args.product, plan.family);
   args.rows_between_experts = static_cast<int>(rows_between_experts(args.product));
   args.processors = processors;
   args.claims = at.claims + index * kMostBlocks;
@@ -234,7 +242,7 @@ void launch_product(Arguments args, const FusedPlan& plan, const Buffers& at, in
   constexpr int kControlBytes = sizeof(Control);
   args.tile_m = plan.tile_m;
   // 4-bit weights meet all their scales in the main loop.
-  if (fp8) args.row_scale = left_for_epilogue(gemm.b_scale);
+  if (!has_nibbles(plan.family)) args.row_scale = left_for_epilogue(gemm.b_scale);
   args.has_terms = args.row_scale.present() || gemm.outer_scale.present() || gemm.bias.present();
   args.stage_bytes =
       weight_bytes(plan.family) + token_boxes(plan.family) * plan.tile_m * kBlockBytes;

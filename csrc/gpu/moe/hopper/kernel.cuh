@@ -87,6 +87,8 @@ __device__ __forceinline__ void multiply(const Arguments& args, int tokens, int 
   float own[2][kWidth / 2] = {};
   if constexpr (kFamily == Family::kFp8) {
     multiply_fp8<kInput, kWidth>(args, warp, at.stage, own);
+  } else if constexpr (kFamily == Family::kFineInt4) {
+    multiply_groups<kInput, kWidth, 2 * kCount>(args, rows, at, own);
   } else {
     multiply_packed<kFamily, kInput, kWidth, 2 * kCount>(args, warp, rows, at, own);
   }
@@ -104,7 +106,8 @@ __device__ __forceinline__ void run_transposed_tile(const Arguments& args, Tile 
   PackedRow rows[2][2];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    rows[i / 2][i % 2] = PackedRow::of(args, tile, own_row<kFamily>(args, warp, i / 2, i % 2));
+    rows[i / 2][i % 2] =
+        PackedRow::of<kFamily>(args, tile, own_row<kFamily>(args, warp, i / 2, i % 2));
   float sums[2][kMostWidth / 2];
   multiply<kFamily, kInput>(args, uniform(tile.m), warp, rows, at, sums);
 

@@ -40,9 +40,10 @@ __device__ void load_weights(const Arguments& args) {
   const bool preshuffled = args.product.weights.first.b.preshuffled;
   const auto box_at = [&](int row, int step) -> int3 {
     if (!preshuffled) return {step * kHalfBytes / kHalfN, row, 0};
-    // Eight chunks of FP8, or eight lines of 128 bytes of 4-bit weights.
-    return kFamily == Family::kFp8 ? int3{0, row / kTileRows, 8 * step}
-                                   : int3{0, 8 * step, row / kTileRows};
+    // Eight chunks of FP8, or the lines of 128 bytes that 16 rows have in a K block.
+    return kFamily == Family::kFp8
+               ? int3{0, row / kTileRows, 8 * step}
+               : int3{0, (has_nibbles(kFamily) ? 8 : 16) * step, row / kTileRows};
   };
   StageCursor at;
   Tile tile;
@@ -176,7 +177,7 @@ __device__ inline void load_windows(const Arguments& args, const Tile& tile,
   }
 }
 
-// For 4-bit weights: scales and zero points as they are stored, for several stages at a time.
+// For widened weights: scales and zero points as they are stored, for several stages at a time.
 template <Family kFamily>
 __device__ void load_scale_buffers(const Arguments& args) {
   const GroupedProblem& weights = args.product.weights;
@@ -186,8 +187,10 @@ __device__ void load_scale_buffers(const Arguments& args) {
 #pragma unroll 1
     for (int k = 0; k < args.product.k(); k += buffer_steps(kFamily) * kBlockK, at.advance()) {
       mbarrier_wait(&control().buffer_empty[at.stage], at.phase ^ 1);
-      load_windows(args, tile, weights.first.b_scale, weights.strides.b_scale, k,
-                   scale_buffer(args, at.stage));
+      if (has_nibbles(kFamily) || weights.first.b_scale.varies_along_k()) {
+        load_windows(args, tile, weights.first.b_scale, weights.strides.b_scale, k,
+                     scale_buffer(args, at.stage));
+      }
       if (weights.first.b_zero.present()) {
         load_windows(args, tile, weights.first.b_zero, weights.strides.b_zero, k,
                      scale_buffer(args, 2 + at.stage));

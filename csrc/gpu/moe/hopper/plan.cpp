@@ -31,8 +31,7 @@ std::optional<Family> family_of(const MoeProduct& product) {
   // The loading warps index an expert's scales in 32 bits.
   if (greater(scale.row_stride, gemm.b_zero.row_stride) * gemm.n >= INT32_MAX / 8)
     return std::nullopt;
-  const auto in_groups = [&](const BlockValues& values, Family family) {
-    const int shift = group_shift(family);
+  const auto in_groups = [&](const BlockValues& values, int shift) {
     return values.present() &&
            (values.varies_along_k() ? values.k_shift == shift && values.k_stride == 1
                                     : gemm.k <= 1 << shift);
@@ -45,13 +44,21 @@ std::optional<Family> family_of(const MoeProduct& product) {
     if (in_k_blocks && (constant || by_block)) return Family::kFp8;
   }
   if (gemm.b.format == Format::kInt4 && !input.is_quantized()) {
-    const bool zeros_fit = !gemm.b_zero.present() || in_groups(gemm.b_zero, Family::kInt4);
-    if (bits_of(scale.format) == 16 && in_groups(scale, Family::kInt4) && zeros_fit)
-      return Family::kInt4;
+    for (const int shift : {7, 6, 5}) {
+      const bool zeros_fit = !gemm.b_zero.present() || in_groups(gemm.b_zero, shift);
+      if (bits_of(scale.format) == 16 && in_groups(scale, shift) && zeros_fit)
+        return shift == 7 ? Family::kInt4 : Family::kFineInt4;
+    }
+  }
+  if ((gemm.b.format == Format::kE4M3 || gemm.b.format == Format::kInt8) && !input.is_quantized() &&
+      !gemm.b_zero.present()) {
+    if (constant || (scale.format == Format::kFloat32 && in_groups(scale, 7))) return Family::kW8;
   }
   if (gemm.b.format == Format::kFp4 && input.format == Format::kBFloat16) {
-    if (scale.format == Format::kE8M0 && in_groups(scale, Family::kMxFp4)) return Family::kMxFp4;
-    if (scale.format == Format::kE4M3 && in_groups(scale, Family::kNvFp4)) return Family::kNvFp4;
+    if (scale.format == Format::kE8M0 && in_groups(scale, group_shift(Family::kMxFp4)))
+      return Family::kMxFp4;
+    if (scale.format == Format::kE4M3 && in_groups(scale, group_shift(Family::kNvFp4)))
+      return Family::kNvFp4;
   }
   return std::nullopt;
 }
@@ -108,6 +115,7 @@ bool is_e4m3_by_128(const MoeProduct& product) {
 
 std::optional<StreamPlan> plan_stream(const MoeProblem& problem, Family family,
                                       const DeviceInfo& device) {
+  if (family == Family::kFineInt4 || family == Family::kW8) return std::nullopt;
   const Routing& routing = problem.routing;
   const auto first = stream_shape(problem.first, family, routing.pairs(), problem.channels(), 2, 1,
                                   device.processors);
@@ -142,7 +150,7 @@ std::optional<FusedPlan> plan_fused(const MoeProblem& problem) {
   const bool has_zeros =
       problem.first.weights.first.b_zero.present() || problem.second.weights.first.b_zero.present();
   const int short_m = has_zeros || share <= 4 ? kUnitM : kShortTileM;
-  const bool is_short = family != Family::kFp8 && 3 * share <= 2 * short_m;
+  const bool is_short = has_nibbles(*family) && 3 * share <= 2 * short_m;
   const bool may_be_wide =
       suits_wide(problem.first, problem.channels()) && suits_wide(problem.second, 0);
   const int longest =

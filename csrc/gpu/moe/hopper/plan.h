@@ -9,15 +9,19 @@
 namespace torch_ck::gpu::moe {
 
 enum class Family : uint8_t {
-  kFp8,    // e4m3 x e4m3, or INT8 x INT8 on the same loops; inputs by 128 or by row
-  kInt4,   // x bfloat16 or float16, under 16-bit scales for 128
-  kMxFp4,  // x bfloat16, under E8M0 scales for 32
-  kNvFp4,  // x bfloat16, under e4m3 scales for 16
+  kFp8,       // e4m3 x e4m3, or INT8 x INT8 on the same loops; inputs by 128 or by row
+  kInt4,      // x bfloat16 or float16, under 16-bit scales for 128
+  kMxFp4,     // x bfloat16, under E8M0 scales for 32
+  kNvFp4,     // x bfloat16, under e4m3 scales for 16
+  kFineInt4,  // as kInt4, under scales for 32 or 64
+  kW8,        // e4m3 or INT8 x bfloat16 or float16, under float32 scales for 128 or none along K
 };
 
-// A tile is 256 weight rows by up to this many tokens. INT4 needs registers for widened weights.
+// A tile is 256 weight rows by up to this many tokens. Some need registers for a second set of
+// sums.
 CK_HOST_DEVICE constexpr int most_tile_m(Family family) {
-  return family == Family::kInt4 ? 112 : 128;
+  if (family == Family::kW8) return 96;
+  return family == Family::kInt4 || family == Family::kFineInt4 ? 112 : 128;
 }
 inline constexpr int kTileN = 256;
 inline constexpr int kUnitM = 16;
@@ -28,7 +32,11 @@ inline constexpr int kWideScaleRows = 64;
 // SM.
 inline constexpr int kShortTileM = 32;
 
-// The elements of K under one scale of 4-bit weights, as a shift.
+CK_HOST_DEVICE constexpr bool has_nibbles(Family family) {
+  return family != Family::kFp8 && family != Family::kW8;
+}
+
+// The elements of K under one scale of kInt4, kMxFp4 or kNvFp4, as a shift.
 CK_HOST_DEVICE constexpr uint8_t group_shift(Family family) {
   return family == Family::kInt4 ? 7 : family == Family::kMxFp4 ? 5 : 4;
 }
@@ -40,7 +48,7 @@ struct FusedPlan {
   // Kernels of their own quantize both inputs, unless those are e4m3 under dynamic scales for 128.
   bool quantizes_apart = false;
 
-  [[nodiscard]] bool is_short() const { return family != Family::kFp8 && tile_m <= kShortTileM; }
+  [[nodiscard]] bool is_short() const { return has_nibbles(family) && tile_m <= kShortTileM; }
 };
 
 // Nothing if the formats, layouts or activation are not for that kernel. That never depends on the

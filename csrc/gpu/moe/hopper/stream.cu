@@ -412,7 +412,7 @@ auto kernel_for(Family family, Format input) {
     case kFp8: return stream_kernel<kFp8, Math::kFloat16>;
     case kMxFp4: return stream_kernel<kMxFp4, Math::kBFloat16>;
     case kNvFp4: return stream_kernel<kNvFp4, Math::kBFloat16>;
-    case kInt4: break;
+    default: break;
   }
   return input == Format::kFloat16 ? stream_kernel<kInt4, Math::kFloat16>
                                    : stream_kernel<kInt4, Math::kBFloat16>;

@@ -127,21 +127,29 @@ __device__ inline int clamped_weight_row(const Arguments& args, const Tile& tile
 
 __device__ inline int natural_row(int warp, int r) { return 16 * warp + 8 * r + lane_index() / 4; }
 
-// Against 4-bit weights, a K block of 16-bit inputs is held in the order in which wgmma meets the
+// Against widened weights, a K block of 16-bit inputs is held in the order in which wgmma meets the
 // widened nibbles: element 32 t + 8 j + 4 c + s lies at 32 j + 8 s + 2 t + c. In the first product
 // a thread takes the two channels that lie from its place on, so that a warp fills whole sectors.
+// For kFineInt4, t and j change places in the element, so that no wgmma spans two groups.
 __device__ inline int nibble_place(int warp) {
   return 16 * warp + lane_index() / 4 % 2 * 8 + lane_index() / 8 * 2;
 }
-__device__ inline int nibble_channel(int warp, int r) {
-  return lane_index() / 8 * 32 + warp / 2 * 8 + 4 * r + warp % 2 * 2 + lane_index() / 4 % 2;
+// Half the lanes then take their two in reverse, which halves the bank conflicts of ldmatrix.
+__device__ inline int reverses_channels(Family family) {
+  return family == Family::kFineInt4 ? lane_index() / 16 : 0;
+}
+__device__ inline int nibble_channel(Family family, int warp, int r) {
+  const int t = lane_index() / 8;
+  const int j = warp / 2;
+  return (family == Family::kFineInt4 ? 32 * j + 8 * t : 32 * t + 8 * j) +
+         4 * (r ^ reverses_channels(family)) + warp % 2 * 2 + lane_index() / 4 % 2;
 }
 
 // In a transposed tile a thread has rows `r` of two parts: in the first product, a gate and its up.
 template <Family kFamily>
 __device__ int own_row(const Arguments& args, int warp, int part, int r) {
   if (kFamily == Family::kFp8 || !args.is_first) return part * kHalfN + natural_row(warp, r);
-  const int channel = nibble_channel(warp, r);
+  const int channel = nibble_channel(kFamily, warp, r);
   return args.has_halves ? part * kHalfN + channel : 2 * channel + part;
 }
 
@@ -216,7 +224,7 @@ __device__ inline uint8_t* stage_at(const Arguments& args, int stage) {
   return shared_at(static_cast<int>(sizeof(Control)) + stage * args.stage_bytes);
 }
 __host__ __device__ constexpr int weight_bytes(Family family) {
-  return kTileN * kBlockK / (family == Family::kFp8 ? 1 : 2);
+  return kTileN * kBlockK / (has_nibbles(family) ? 2 : 1);
 }
 __host__ __device__ constexpr int token_boxes(Family family) {
   return family == Family::kFp8 ? 1 : 2;
@@ -224,7 +232,7 @@ __host__ __device__ constexpr int token_boxes(Family family) {
 
 // The K blocks that a scale buffer covers.
 __host__ __device__ constexpr int buffer_steps(Family family) {
-  return family == Family::kInt4 ? 8 : family == Family::kMxFp4 ? 4 : 2;
+  return family == Family::kInt4 ? 8 : family == Family::kMxFp4 || family == Family::kW8 ? 4 : 2;
 }
 
 __device__ inline OperandLayout token_layout(Family family) {
