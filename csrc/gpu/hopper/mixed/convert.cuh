@@ -51,11 +51,6 @@ __device__ uint32_t offsets_for(uint32_t zero_points) {
 }
 
 template <Format kMath>
-__device__ uint32_t offset_for(uint32_t zero_point) {
-  return offsets_for<kMath>(zero_point * kBothHalves);
-}
-
-template <Format kMath>
 inline constexpr uint32_t kDefaultOffset =
     power_bits(kMath, 3 - shrinkage(kMath, Format::kInt4)) | 0x8000;  // for the zero point 8
 
