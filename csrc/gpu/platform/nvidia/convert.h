@@ -209,21 +209,32 @@ CK_DEVICE Words<2> as_upper_bytes(uint32_t bytes) {
   return {pick_bytes<0x1404>(bytes, 0), pick_bytes<0x3424>(bytes, 0)};
 }
 
+// A zero, or NaN if one of the four codes is. `pairs` has their bits, moved to the wider format.
+template <Math kMath, Format kFormat>
+CK_DEVICE uint32_t zero_or_nan(uint32_t codes, const Words<2>& pairs) {
+  if constexpr (kArchitecture == Architecture::kSm90 && kFormat != Format::kE4M3) {
+    // FNUZ's NaN is now a negative zero, the least integer. One less is NaN, but only for that.
+    const uint32_t least = min3_s16x2(pairs[0], pairs[1], kFloat16Ones | kSignBits);
+    return fma_pairs<kMath>(least - kBothHalves, 0, kSignBits);
+  }
+  const uint32_t magnitudes = codes & 0x7F7F7F7FU;
+  const uint32_t nans =
+      kFormat == Format::kE4M3 ? magnitudes + 0x01010101U : codes & ~(magnitudes + 0x7F7F7F7FU);
+  return (nans & 0x80808080U) == 0 ? 0 : 0x7FFFU;
+}
+
 // For FNUZ, and for e4m3 where no instruction converts it. A NaN spoils another of the four, which
 // goes into the same sums.
 template <Math kMath, Format kFormat>
 CK_DEVICE Words<2> widen_by_shifting(uint32_t codes) {
-  const uint32_t magnitudes = codes & 0x7F7F7F7FU;
-  const uint32_t nans =
-      kFormat == Format::kE4M3 ? magnitudes + 0x01010101U : codes & ~(magnitudes + 0x7F7F7F7FU);
-  const uint32_t nan = (nans & 0x80808080U) == 0 ? 0 : 0x7FFFU;
   constexpr bool kIsHalf = kMath == Math::kFloat16;
+  Words<2> pairs;
+  Words<2> factors;
   if constexpr (kIsHalf && kFormat == Format::kE5M2Fnuz) {
     // Half of e5m2, whose last exponent is not finite. So large codes lose one of theirs instead.
     const uint32_t ones = codes >> 4 & 0x04040404U;
-    const Words<2> pairs = as_upper_bytes(codes - ones);
-    const Words<2> factors = as_upper_bytes(ones | 0x38383838U);
-    return {fma_f16x2(pairs[0], factors[0], nan), fma_f16x2(pairs[1], factors[1], kSignBits)};
+    pairs = as_upper_bytes(codes - ones);
+    factors = as_upper_bytes(ones | 0x38383838U);
   } else {
     // At the bottom of the wider exponent, a code is its value over a power of two.
     constexpr int kShift = (kIsHalf ? 10 : 7) - (kFormat == Format::kE5M2Fnuz ? 2 : 3);
@@ -231,10 +242,12 @@ CK_DEVICE Words<2> widen_by_shifting(uint32_t codes) {
     constexpr uint32_t kKept = (0x8000U | 0x7FU << kShift) * kBothHalves;
     constexpr uint32_t kFactors =
         kIsHalf ? (30 - kBias) * (0x400U * kBothHalves) : bfloat16_powers(127 - kBias);
-    return {
-        fma_pairs<kMath>(prmt_or_sign(codes, 0, 0x9180U) << kShift & kKept, kFactors, nan),
-        fma_pairs<kMath>(prmt_or_sign(codes, 0, 0xB3A2U) << kShift & kKept, kFactors, kSignBits)};
+    pairs = {prmt_or_sign(codes, 0, 0x9180U) << kShift & kKept,
+             prmt_or_sign(codes, 0, 0xB3A2U) << kShift & kKept};
+    factors = {kFactors, kFactors};
   }
+  return {fma_pairs<kMath>(pairs[0], factors[0], zero_or_nan<kMath, kFormat>(codes, pairs)),
+          fma_pairs<kMath>(pairs[1], factors[1], kSignBits)};
 }
 
 // As with_byte_widener(), but with no table, whose bank conflicts would hold decode up.

@@ -33,6 +33,11 @@ CK_DEVICE uint32_t lop3_select(uint32_t mask, uint32_t ones, uint32_t zeros) {
   return result;
 }
 
+// Of signed halves. One instruction from sm_90 on.
+CK_DEVICE uint32_t min3_s16x2(uint32_t x, uint32_t y, uint32_t z) {
+  return __vimin3_s16x2(x, y, z);
+}
+
 // Costs nothing where the result goes into packed arithmetic, which can read a half twice.
 CK_DEVICE uint32_t mov_half_twice(uint32_t pair, int half) {
   uint16_t halves[2] = {};

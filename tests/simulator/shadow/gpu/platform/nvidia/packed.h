@@ -32,6 +32,14 @@ inline uint32_t mov_half_twice(uint32_t pair, int half) {
   return (pair >> 16 * half & 0xFFFF) * 0x10001;
 }
 
+inline uint32_t min3_s16x2(uint32_t x, uint32_t y, uint32_t z) {
+  const auto least = [&](int shift) -> uint32_t {
+    const auto half = [&](uint32_t pair) { return static_cast<int16_t>(pair >> shift); };
+    return static_cast<uint16_t>(lesser(half(x), lesser(half(y), half(z))));
+  };
+  return least(16) << 16 | least(0);
+}
+
 inline uint32_t lop3_select(uint32_t mask, uint32_t ones, uint32_t zeros) {
   return (ones & mask) | (zeros & ~mask);
 }
