@@ -121,8 +121,9 @@ def test_fp8_error_bound_with_row_groups_and_experts(cuda, data):
 # The narrower two split K: over a cluster for few rows, and within a block for many.
 @pytest.mark.parametrize(("n", "k"), [(4096, 1280), (576, 7040), (2112, 4112)])
 @pytest.mark.parametrize(("b_block", "bias"), [(ROW, "fp32"), (GROUP, "bf16"), (BLOCK, None)])
-def test_fp8_batch_invariant_rows_in_every_tile(cuda, b_block, bias, n, k):
-    case = Case(m=4096, n=n, k=k, b_block=b_block, bias=bias, out="fp32", data="gaussian")
+@pytest.mark.parametrize("out", ["fp32", "bf16"])
+def test_fp8_batch_invariant_rows_in_every_tile(cuda, out, b_block, bias, n, k):
+    case = Case(m=4096, n=n, k=k, b_block=b_block, bias=bias, out=out, data="gaussian")
     problem = case.but(batch_invariant=True).build(cuda)
     whole = problem.run()
     problem.verify(whole)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
+#include <tuple>
 
 #include "core/split_k.h"
 
@@ -174,6 +176,17 @@ int invariant_split(const GemmProblem& problem, const Device& device) {
   return best;
 }
 
+// That search takes the host ten times as long as a call, and a model has few weight shapes.
+int remembered_invariant_split(const GemmProblem& p, const Device& device) {
+  constexpr size_t kMostShapes = 1024;
+  auto key = std::tuple{p.n, p.k, p.b_scale.row_shift, p.b_scale.k_shift, device.clusters};
+  thread_local std::map<decltype(key), int> splits;
+  if (splits.size() > kMostShapes) splits.clear();
+  int& split = splits[key];
+  if (split == 0) split = invariant_split(p, device);
+  return split;
+}
+
 }  // namespace
 
 std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
@@ -181,7 +194,8 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
   if (!is_supported(problem)) return {};
   const GemmProblem& p = problem.first;
   int split = p.split_k;
-  if (p.batch_invariant && split == 0) split = problem.grouped() ? 1 : invariant_split(p, device);
+  if (p.batch_invariant && split == 0)
+    split = problem.grouped() ? 1 : remembered_invariant_split(p, device);
   return plans_with_split(problem, device, model, split);
 }
 
