@@ -50,6 +50,8 @@ MODES = {
     "32-e8m0": ((1, 32), torch.uint8, False),
     "16-e4m3": ((1, 16), torch.float8_e4m3fn, False),
     "16": ((1, 16), torch.bfloat16, False),
+    "32-fp32": ((1, 32), torch.float32, False),
+    "16-fp32": ((1, 16), torch.float32, False),
 }
 
 

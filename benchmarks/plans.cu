@@ -48,6 +48,11 @@ constexpr auto kSchemes = std::to_array<Scheme>({
     {"e5m2-64-a16", kBFloat16, kE5M2, kFloat32, 6, 6},
     {"fnuz-row-a16", kBFloat16, kE5M2Fnuz, kFloat32, 0, kWholeAxis},
     {"fnuz-32-a16", kBFloat16, kE4M3Fnuz, kE8M0, 0, 5},
+    // Short groups keep the scale warps busier.
+    {"int4-16", kBFloat16, kInt4, kBFloat16, 0, 4},
+    {"fp4-16", kBFloat16, kFp4, kFloat32, 0, 4},
+    {"fp8-16-a16", kBFloat16, kE4M3, kBFloat16, 0, 4},
+    {"fp8-32-a16", kBFloat16, kE4M3, kFloat32, 0, 5},
     // float16, and scales outside the window.
     {"int4-zeros-fp16", kFloat16, kInt4, kFloat16, 0, 7, true},
     {"int8-block-fp16", kFloat16, kInt8, kFloat16, 7, 7},

@@ -82,8 +82,9 @@ WIDE_SCALES = [name for name in GROUPED if SCHEMES[name].b_scale not in ("fp16",
 LAYOUTS = ["plain", "preshuffled"]
 
 # With 132 tiles along N or just under, each of these is best served by one tile of its height.
-TILE_ROWS = [16, 32, 64, 128, 192, 256]
+# Naming a split keeps the shortest from the skinny kernel.
 WIDE, WIDER = 132 * 128 - 16, 132 * 192 - 16
+TILES = [(m, WIDE) for m in (16, 32, 64, 128, 192, 256)] + [(m, WIDER) for m in (32, 64, 128, 192)]
 
 
 def rescale(problem, factors):
@@ -98,10 +99,10 @@ def keep_only(problem, mask):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_tile(cuda, scheme, layout):
-    tiles = [(m, WIDE) for m in TILE_ROWS] + [(m, WIDER) for m in (32, 64, 128)]
-    for index, (m, n) in enumerate(tiles):
+    for index, (m, n) in enumerate(TILES):
         out = FLOATS[(index - LAYOUTS.index(layout)) % 3]
-        problem = SCHEMES[scheme].but(m=m - 3, n=n, k=1216, layout=layout, out=out).build(cuda)
+        case = SCHEMES[scheme].but(m=m - 3, n=n, k=1216, layout=layout, out=out, split_k=1)
+        problem = case.build(cuda)
         # As small as real scales, which float16 weights can take in.
         rescale(problem, 2.0**-8)
         problem.check()
@@ -136,6 +137,10 @@ def test_every_split_and_depth(cuda, scheme):
     base = SCHEMES[scheme].but(n=400, k=128 * 19, layout="preshuffled", bias="fp32")
     check_all(every(base, m=[20, 60, 250], split_k=range(1, 9)), cuda)
     check_all(every(base.but(n=15 * 192, out="bf16"), m=[20, 60, 120], split_k=range(5, 9)), cuda)
+    largest = every(base.but(m=380, n=6144 - 16, split_k=2), out=FLOATS)
+    check_all(
+        [*largest, base.but(m=187, n=7488, split_k=3), base.but(m=190, n=4224, split_k=5)], cuda
+    )
     check_all(every(base.but(split_k=1), m=[20, 250], k=range(64, 1600, 192)), cuda)
 
 
@@ -178,7 +183,7 @@ def test_experts(cuda, scheme):
     )
 
 
-@pytest.mark.parametrize(("n", "k"), [(WIDE, 640), (4096, 8192)])
+@pytest.mark.parametrize(("n", "k"), [(WIDE, 640), (WIDER, 640), (4096, 8192)])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_batch_invariant_rows_in_every_tile(cuda, scheme, n, k):
     case = SCHEMES[scheme].but(m=256, n=n, k=k, data="gaussian", bias="fp32")
@@ -235,12 +240,31 @@ def test_scales_just_under_a_power_of_two(cuda, weights, a):
         problem.check()
 
 
+@pytest.mark.parametrize("tiny", [0.0, 2.0**-140, 2.0**-101])
+@pytest.mark.parametrize("weights", ["fp4-64", "int4-32", "int8-16"])
+def test_a_scale_of_zero_or_too_small_to_fold(cuda, weights, tiny):
+    # Cut to bfloat16, the second looks like the first.
+    problem = SCHEMES[f"{weights}-bf16"].but(m=40, n=256, k=1024).build(cuda)
+    problem.a *= 2.0**60
+    problem.b_scale[::7] = tiny
+    problem.check()
+
+
+@pytest.mark.parametrize("scales", ["fp32", "bf16", "fp16", "e4m3", "e8m0"])
+@pytest.mark.parametrize("a", ["bf16", "fp16"])
+@pytest.mark.parametrize("b", ["int4", "fp4", "int8", "e4m3"])
+def test_scales_of_every_dtype_in_runs_and_not(cuda, b, a, scales):
+    base = Case(m=70, n=200, a=a, b=b, a_block=None, b_scale=scales, out=a)
+    cases = every(base, k=[1024, 1088], b_block=[(1, 16), (1, 32), (1, 64)])
+    check_all(cases, cuda)
+
+
 @pytest.mark.parametrize("scheme", WIDE_SCALES)
 def test_a_rare_scale_far_from_the_rest(cuda, scheme):
     # Token i sees only the i-th part of K, so a tiny scale cannot hide behind its neighbours.
     part = min(SCHEMES[scheme].b_block[1], 32)
-    for m in TILE_ROWS:
-        problem = SCHEMES[scheme].but(m=m, n=WIDE, k=2048, layout="preshuffled").build(cuda)
+    for m, n in TILES:
+        problem = SCHEMES[scheme].but(m=m, n=n, k=2048, layout="preshuffled", split_k=1).build(cuda)
         token, k = (torch.arange(size, device=cuda) for size in (m, 2048))
         keep_only(problem, token[:, None] % (2048 // part) == k // part)
         chance = problem.uniform(problem.b_scale.shape) * len(problem.b_scale) / 132

@@ -16,7 +16,7 @@ struct PassArguments {
   BlockValues group_scale;
   uint8_t* target;
   int64_t target_stride;
-  float dither_gain;
+  float dither_gain;  // for 4-bit codes
   float* row_scales;  // written if there are group scales
 };
 
@@ -93,8 +93,11 @@ __device__ float widen_row(const PassArguments& args, const float* values, float
                                 : __half2float(__ushort_as_half(code));
         wide[i] = value * factor;
         largest = fmaxf(largest, fabsf(wide[i]));
-        const bool is_exact = (__float_as_uint(wide[i]) & 0xFFFF) == 0;
-        if (!is_exact) wide[i] *= 1 + args.dither_gain * mixed::dither(i);
+        if constexpr (kBits > 4) {
+          wide[i] *= 1 + mixed::dither(i);
+        } else if ((__float_as_uint(wide[i]) & 0xFFFF) != 0) {  // the gain could move an exact one
+          wide[i] *= 1 + args.dither_gain * mixed::dither(i);
+        }
       }
       if (first + r * blockDim.x >= runs) break;
       target[run_at(r)] = {pack_pair(Format::kBFloat16, wide[0], wide[1]),

@@ -79,18 +79,21 @@ class Inbox {
     mbarrier_wait(full_, 0);
   }
 
-  // The totals of the vectors that lanes `first_lane` and on held for an owned pair.
-  template <int kLanes>
-  __device__ void add_up(float4 (&totals)[kLanes], int vector, int owned_pair,
-                         int first_lane) const {
+  // The totals of some of an owned pair's vectors. The i-th is `vector` + i kVectorStep of the lane
+  // `lane` + i kLaneStep.
+  template <int kVectorStep, int kLaneStep, int kCount>
+  __device__ void add_up(float4 (&totals)[kCount], int vector, int owned_pair, int lane) const {
+    const auto part_of = [&](int slice, int i) {
+      return *slot(slice, vector + i * kVectorStep, owned_pair, lane + i * kLaneStep);
+    };
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) totals[i] = *slot(0, vector, owned_pair, first_lane + i);
+    for (int i = 0; i < kCount; ++i) totals[i] = part_of(0, i);
 #pragma unroll
     for (int slice = 1; slice < kMaxClusterSize; ++slice) {
       if (slice >= slices_) continue;
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        const float4 part = *slot(slice, vector, owned_pair, first_lane + i);
+      for (int i = 0; i < kCount; ++i) {
+        const float4 part = part_of(slice, i);
         totals[i] = {totals[i].x + part.x, totals[i].y + part.y, totals[i].z + part.z,
                      totals[i].w + part.w};
       }

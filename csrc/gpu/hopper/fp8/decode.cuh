@@ -45,7 +45,7 @@ __device__ void store_transposed(const Arguments& args, const Inbox& inbox, Orig
     const int pair = unit / kVectors * kWarpPairs + lane_index() / 4;
     if (pair >= inbox.owned_pairs()) return;
     float4 total[1];
-    inbox.add_up(total, unit % kVectors, pair, lane_index() % 4);
+    inbox.template add_up<0, 1>(total, unit % kVectors, pair, lane_index() % 4);
     store(unit % kVectors, inbox.row_of(pair), total[0]);
   }
 }

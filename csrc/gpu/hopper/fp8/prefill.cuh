@@ -197,7 +197,7 @@ __device__ void reduce_and_store(const Arguments& args, Pipeline<Config>& pipeli
     const int m = origin.m + inbox.row_of(item / kVectors);
     const int n = origin.n + vector * 8;
     float4 totals[4];
-    inbox.add_up(totals, vector, item / kVectors, 0);
+    inbox.template add_up<0, 1>(totals, vector, item / kVectors, 0);
     if (!epilogue.store_by_tma) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) store_vector(epilogue, m, origin.m_end, n + 2 * i, totals[i]);

@@ -13,6 +13,21 @@ struct Rows {
   float units[2] = {1, 1};    // what 1 stands for in the sums
   uint32_t extremes[2] = {};  // for Fp8Decoder
 
+  // Moves the sums to the units of a kRescaled entry.
+  template <int kCount>
+  __device__ void rescale(float (&sums)[kCount], uint32_t mantissas) {
+    float ratios[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float mantissa = __uint_as_float(prmt(mantissas, 0x3F, row == 0 ? 0x4105 : 0x4325));
+      ratios[row] = units[row] * rcp_approx(mantissa);
+      units[row] = mantissa;
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) sums[j] *= ratios[j / 2 % 2];
+    fence_registers(sums);
+  }
+
   // A weight that is not finite spoils its whole row, which four lanes share.
   __device__ void spread_nans(const Fp8Decoder& decoder) {
 #pragma unroll
@@ -55,7 +70,7 @@ struct Steps {
       entries = shared_address(tables.ring[at.stage].entries) + bytes;
       offsets = shared_address(tables.ring[at.stage].offsets) + bytes / 2;
       mbarrier_wait(&tables.full[at.stage], at.phase);
-      in_window = uniform(tables.in_window[at.stage]) != 0;
+      in_window = uniform(tables.in_window[at.stage]);
     }
   }
 
@@ -64,7 +79,7 @@ struct Steps {
   BlockRange range;
   Cursor<kTables> at;
   int step = 0;
-  bool in_window = true;
+  int in_window = 1;     // as a bool, the warp would wait for its load at once
   uint32_t entries = 0;  // the addresses of the step's first ones
   uint32_t offsets = 0;
 };
@@ -165,17 +180,19 @@ template <typename C>
 __device__ __forceinline__ void run_step_in_fp32(Reader<C>& reader, typename C::Sums& sums,
                                                  Rows& rows, Steps<C>& steps) {
   constexpr Format kMath = C::kMath;
-  constexpr int kPartM = C::kTileM > 128 ? 32 : 16;
+  constexpr int kPartM = C::kTileM > 128 && !C::kIsLargest ? 32 : 16;
   const Arguments& args = reader.args;
   const Groups& groups = args.groups;
   const float gain = detail::power_of_two(groups.window.gain);
   const uint32_t pair = threadIdx.x % kGroupThreads / 4;
   const bool is_packed = groups.scaling == Scaling::kPacked;
-  // The other warp groups may be in the fast loop, and count on their turns.
-  reader.begin_turn();
-  reader.end_turn();
 #pragma unroll 1
   for (int i = 0; i < kStepWgmmas; ++i) {
+    // The other warp groups may be in the fast loop, and count on their turns.
+    if (i % C::kTurnWgmmas == 0) {
+      reader.begin_turn();
+      reader.end_turn();
+    }
     if (i % C::kStageWgmmas == 0) reader.wait_until_full();
     const uint32_t bytes = groups.entry_offsets[i];
     float scales[2];

@@ -45,6 +45,10 @@ struct Config {
   static constexpr int kRowBytes = kStageBlocks * kBlockRowBytes;
   static constexpr int kStageWgmmas = kStageBlocks * kBlockWgmmas;
   static constexpr int kStepStages = kStepBlocks / kStageBlocks;
+
+  // A turn at the tensor cores is a step, where there are registers for that many fragments.
+  static constexpr bool kIsLargest = is_largest_tile(tile_m, tile_n);
+  static constexpr int kTurnWgmmas = kIsLargest ? kStageWgmmas : kStepWgmmas;
 };
 
 // Where a chunk of B lies in its stage. The map is linear over XOR.
@@ -89,9 +93,11 @@ struct alignas(16) TileTerms {
 template <typename C>
 struct Storage {
   static constexpr bool kHasBoxes = C::kBlocksPerSm == 1 && C::kTileM >= kBoxM;
-  // Of each math warp group. With a box for all of its results, it never waits for TMA.
-  static constexpr int kGroupBoxes =
-      C::kBBits == 4 ? C::kTileM / kBoxM : lesser(C::kTileM / kBoxM, 2);
+  // Of each math warp group. With a box for all of its results, it never waits for TMA. But larger
+  // stages leave no room for that.
+  static constexpr int kGroupBoxes = C::kBBits == 4 && !C::kIsLargest ? C::kTileM / kBoxM
+                                     : C::kMathGroups == 2 && C::kTileM % (2 * kBoxM) == 0 ? 2
+                                                                                           : 1;
   // An inbox of its own saves split-K a cluster barrier.
   static constexpr bool kOwnsInbox = C::kTileM <= 32;
   static constexpr int kInboxBytes = inbox_bytes(C::kMathWarps, C::kTileM / 8);
@@ -158,7 +164,8 @@ template <typename C>
 struct Reader {
   static constexpr int kRowChunks = C::kRowBytes / kChunkBytes;
   // Offsets stay in registers, if there are any to spare.
-  static constexpr bool kKeepsChunks = C::kBlocksPerSm == 1 || C::kTileM / 2 + 2 * kRowChunks <= 24;
+  static constexpr bool kKeepsChunks =
+      C::kBlocksPerSm == 1 ? !C::kIsLargest : C::kTileM / 2 + 2 * kRowChunks <= 24;
 
   __device__ Reader(const Arguments& args, Storage<C>& storage, int warp)
       : args(args),

@@ -43,6 +43,17 @@ __device__ uint32_t multiply_add(uint32_t pair, const Pair<kMath>& factor,
   return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<kMath>>(pair), factor, term));
 }
 
+// The larger size in each half, under either sign. __habs2() would take an instruction of its own.
+__device__ inline uint32_t max_abs_bf16x2(uint32_t first, uint32_t second) {
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+__device__ inline uint32_t min_abs_bf16x2(uint32_t first, uint32_t second) {
+  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
 // Minus the zero point in each half, times 2^-shrinkage.
 template <Format kMath>
 __device__ uint32_t offsets_for(uint32_t zero_points) {
@@ -79,15 +90,17 @@ struct Fp8Decoder {
 
   template <Format kB>
   __device__ static void watch(uint32_t& extremes, uint32_t pair) {
-    using Two = __nv_bfloat162;
-    extremes =
-        kB == Format::kE4M3Fnuz
-            ? __vmins2(extremes, pair)
-            : bit_cast<uint32_t>(__hmax2(bit_cast<Two>(extremes), __habs2(bit_cast<Two>(pair))));
+    if constexpr (kB == Format::kE4M3Fnuz) {
+      extremes = __vmins2(extremes, pair);
+    } else {
+      extremes = max_abs_bf16x2(extremes, pair);
+    }
   }
 
   [[nodiscard]] __device__ bool saw_special(uint32_t extremes) const {
-    const auto is_special = [&](uint32_t half) { return half >= least_special && half <= 0x8000; };
+    const auto is_special = [&](uint32_t half) {
+      return least_special == 0x8000 ? half == 0x8000 : (half & 0x7FFF) >= least_special;
+    };
     return is_special(extremes & 0xFFFF) || is_special(extremes >> 16);
   }
 

@@ -12,7 +12,8 @@
 //         and boxes of results, or an inbox for split-K (block.cuh). Small tiles take half of an
 //         SM.
 //
-// A step along K is 256 bytes of A, so eight wgmmas. They add straight into the tile's sums.
+// A step along K is 256 bytes of A, so eight wgmmas. They add straight into the tile's sums. A warp
+// group's turn is a step, or half of one in the largest tile.
 #pragma once
 
 #include <cstdint>
@@ -104,13 +105,14 @@ __device__ void load_tiles(const Arguments& args, Storage<C>& storage) {
 
 // ---- The math warps ----
 
-// The main loop. A warp converts a whole step and then multiplies it; overlapping the two measures
-// slower.
+// The main loop. A warp converts a whole turn's weights and then multiplies them; overlapping the
+// two measures slower.
 template <Format kB, Scaling kScaling, int kGroup, typename C>
 __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& sums, Rows& rows,
                                           Steps<C>& steps) {
   constexpr Format kMath = C::kMath;
   constexpr int kEntryWgmmas = kGroup / 16 * (kScaling == Scaling::kPacked ? 4 : 1);  // at least
+  constexpr int kTurnStages = C::kTurnWgmmas / C::kStageWgmmas;
   const Arguments& args = reader.args;
   const uint32_t selector = pinned(lane_selector<kB, kMath>());
   const int own_k = lane_index() % 4 * 2;
@@ -121,74 +123,68 @@ __device__ __forceinline__ void run_steps(Reader<C>& reader, typename C::Sums& s
   fence_registers(sums);
 #pragma unroll 1
   do {
-    // Read and convert.
-    Fragment fragments[kStepWgmmas];
-    int stages[C::kStepStages];
-    Codes<C::kBBits> codes;
     Entry entry = {};
 #pragma unroll
-    for (int i = 0; i < kStepWgmmas; ++i) {
-      if (i % C::kStageWgmmas == 0) {
-        if (i > 0 || !known_full) reader.wait_until_full();
-        stages[i / C::kStageWgmmas] = reader.at.stage;
-      }
-      if constexpr (C::kConverts) {
-        if (kScaling != Scaling::kNone && i % kEntryWgmmas == 0) {
-          entry = read_entry<kB, kScaling>(steps, i == 0 ? 0 : args.groups.entry_offsets[i], pair);
+    for (int first = 0; first < kStepWgmmas; first += C::kTurnWgmmas) {
+      // Read and convert.
+      Fragment fragments[C::kTurnWgmmas];
+      int stages[kTurnStages];
+      Codes<C::kBBits> codes;
+#pragma unroll
+      for (int j = 0; j < C::kTurnWgmmas; ++j) {
+        const int i = first + j;
+        if (j % C::kStageWgmmas == 0) {
+          if (j > 0 || !known_full) reader.wait_until_full();
+          stages[j / C::kStageWgmmas] = reader.at.stage;
         }
-        if (i % 2 == 0) codes = reader.read_codes(i);
+        if constexpr (C::kConverts) {
+          if (kScaling != Scaling::kNone && i % kEntryWgmmas == 0) {
+            entry =
+                read_entry<kB, kScaling>(steps, i == 0 ? 0 : args.groups.entry_offsets[i], pair);
+          }
+          if (i % 2 == 0) codes = reader.read_codes(i);
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          scaled_row<kMath, kB, kScaling, kGroup>(fragments[i], args, codes, i, row, entry,
-                                                  selector, dithers, rows.extremes[row]);
+          for (int row = 0; row < 2; ++row) {
+            scaled_row<kMath, kB, kScaling, kGroup>(fragments[j], args, codes, i, row, entry,
+                                                    selector, dithers, rows.extremes[row]);
+          }
+        } else {
+          ldmatrix_x4(fragments[j].words, reader.b_address(reader.chunks[0][i % kBlockWgmmas * 2]));
         }
-      } else {
-        ldmatrix_x4(fragments[i].words, reader.b_address(reader.chunks[0][i % kBlockWgmmas * 2]));
+        if ((j + 1) % C::kStageWgmmas == 0) reader.at.advance();
       }
-      if ((i + 1) % C::kStageWgmmas == 0) reader.at.advance();
-    }
-    if constexpr (is_fp8(kB) && kMath == Format::kBFloat16) {
-      // Unless the first wgmma needs them, ptxas leaves the checks for NaN until the turn.
-      fragments[0].words[0] |= (rows.extremes[0] | rows.extremes[1]) & hidden_zero(args);
-    }
-#pragma unroll
-    for (Fragment& fragment : fragments) fence_registers(fragment.words);
-
-    if constexpr (kScaling == Scaling::kRescaled) {
-      float ratios[2];
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float mantissa =
-            __uint_as_float(prmt(entry.words.y, 0x3F, row == 0 ? 0x4105 : 0x4325));
-        ratios[row] = rows.units[row] * rcp_approx(mantissa);
-        rows.units[row] = mantissa;
+      if constexpr (is_fp8(kB) && kMath == Format::kBFloat16) {
+        // Unless the first wgmma needs them, ptxas leaves the checks for NaN until the turn.
+        fragments[0].words[0] |= (rows.extremes[0] | rows.extremes[1]) & hidden_zero(args);
       }
 #pragma unroll
-      for (int j = 0; j < C::kTileM / 2; ++j) sums[j] *= ratios[j / 2 % 2];
-      fence_registers(sums);
-    }
+      for (Fragment& fragment : fragments) fence_registers(fragment.words);
+      if constexpr (kScaling == Scaling::kRescaled) {
+        if (first == 0) rows.rescale(sums, entry.words.y);
+      }
 
-    // Multiply.
-    wgmma_fence();
+      // Multiply.
+      wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kStepWgmmas; ++i) {
-      // Before the first wgmma, ptxas would move half of the conversion into the turn.
-      if (C::kConverts && i == 1) reader.begin_turn();
-      if (C::kConverts && i == kStepWgmmas - 2) reader.end_turn();  // early, to leave no gap
-      wgmma<kMath>(sums, fragments[i], reader.a_descriptor(stages[i / C::kStageWgmmas], i));
-      if ((i + 1) % C::kStageWgmmas == 0) wgmma_commit_group();
+      for (int j = 0; j < C::kTurnWgmmas; ++j) {
+        // Before the first wgmma, ptxas would move half of the conversion into the turn.
+        if (C::kConverts && j == 1) reader.begin_turn();
+        if (C::kConverts && j == C::kTurnWgmmas - 2) reader.end_turn();  // early, to leave no gap
+        wgmma<kMath>(sums, fragments[j], reader.a_descriptor(stages[j / C::kStageWgmmas], j));
+        if ((j + 1) % C::kStageWgmmas == 0) wgmma_commit_group();
+      }
+      // Asking while the tensor cores are busy hides the answers' latency.
+      if (first + C::kTurnWgmmas == kStepWgmmas) steps.template advance<kScaling>();
+      known_full = reader.is_full();
+      if constexpr (kTurnStages == 2) {
+        wgmma_wait_group<1>();
+        reader.release(stages[0]);
+      }
+      wgmma_wait_group<0>();
+      if constexpr (kScaling == Scaling::kRescaled) fence_registers(sums);
+      reader.release(stages[kTurnStages - 1]);
     }
-    // Asking while the tensor cores are busy hides the answers' latency.
-    steps.template advance<kScaling>();
-    known_full = reader.is_full();
-    if constexpr (C::kStepStages == 2) {
-      wgmma_wait_group<1>();
-      reader.release(stages[0]);
-    }
-    wgmma_wait_group<0>();
-    if constexpr (kScaling == Scaling::kRescaled) fence_registers(sums);
-    reader.release(stages[C::kStepStages - 1]);
-  } while (steps.are_left() && (kScaling == Scaling::kNone || steps.in_window));
+  } while (steps.are_left() && (kScaling == Scaling::kNone || steps.in_window != 0));
   fence_registers(sums);
 }
 

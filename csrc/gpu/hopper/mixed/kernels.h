@@ -12,6 +12,11 @@ CK_HOST_DEVICE constexpr int blocks_per_sm(int tile_m, int tile_n) {
   return tile_m <= 64 && tile_n == 128 ? 2 : 1;
 }
 
+// Its sums leave few registers, and its stages little shared memory.
+CK_HOST_DEVICE constexpr bool is_largest_tile(int tile_m, int tile_n) {
+  return tile_m > 128 && tile_n > 128;
+}
+
 // The main loop walks K in steps of 256 bytes of A.
 CK_HOST_DEVICE constexpr int step_k(Format a) { return 2048 / bits_of(a); }
 
@@ -35,12 +40,15 @@ inline constexpr auto kKernels = [] {
       {kBFloat16, 4, 128, 128}, {kFloat16, 4, 128, 128},
       {kBFloat16, 4, 128, 192}, {kFloat16, 4, 128, 192},
       {kBFloat16, 4, 192, 128}, {kFloat16, 4, 192, 128},
+      {kBFloat16, 4, 192, 192}, {kFloat16, 4, 192, 192},
       {kBFloat16, 4, 256, 128}, {kFloat16, 4, 256, 128},
       {kBFloat16, 8, 16, 128}, {kFloat16, 8, 16, 128}, {kInt8, 8, 16, 128},
       {kBFloat16, 8, 32, 128}, {kFloat16, 8, 32, 128}, {kInt8, 8, 32, 128},
       {kBFloat16, 8, 64, 128}, {kFloat16, 8, 64, 128}, {kInt8, 8, 64, 128},
       {kBFloat16, 8, 128, 128}, {kFloat16, 8, 128, 128}, {kInt8, 8, 128, 128},
       {kBFloat16, 8, 128, 192}, {kFloat16, 8, 128, 192},
+      {kBFloat16, 8, 192, 128},
+      {kBFloat16, 8, 192, 192}, {kFloat16, 8, 192, 192},
       {kBFloat16, 8, 256, 128}, {kFloat16, 8, 256, 128}, {kInt8, 8, 256, 128},
   });
 }();

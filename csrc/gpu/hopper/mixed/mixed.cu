@@ -42,7 +42,8 @@ CUtensorMap b_map(const Operand& b, int k, int tile_n, int row_bytes) {
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
 }
 
-Groups groups_for(const Problem& problem, const Loop& loop) {
+Groups groups_for(const Problem& problem, const Plan& plan) {
+  const Loop& loop = kLoops[plan.loop];
   const GemmProblem& p = problem.first;
   const bool is_packed = loop.scaling == Scaling::kPacked;
   const int group_shift = lesser(p.b_scale.k_shift, p.b_zero.k_shift);
@@ -54,6 +55,7 @@ Groups groups_for(const Problem& problem, const Loop& loop) {
       .scaling = loop.scaling,
       .log2_step_entries = static_cast<uint8_t>(log2_step_entries),
       .in_runs = group_shift <= 7 && has_scales_in_runs(problem, is_packed ? 4 : kTableEntries),
+      .are_final = plan.follows_pass,
       .table_steps = table_entries >> log2_step_entries,
       .n = p.n,
       .k = p.k,
@@ -77,7 +79,7 @@ Arguments arguments_for(const Problem& problem, const Plan& plan, const Compiled
       schedule_for(problem, plan.grid, {kernel.m, kernel.n, step_k(p.a.format)}, true, kBandTiles);
   const Epilogue epilogue =
       epilogue_for(problem, plan.grid, kernel.n / kWgmmaRows * kGroupWarps, compiled.has_boxes);
-  const Groups groups = groups_for(problem, loop);
+  const Groups groups = groups_for(problem, plan);
   const int shrunk = shrinkage(p.a.format, p.b.format);
   const int unit_exponent = loop.scaling != Scaling::kNone ? -groups.window.gain
                             : is_fp8(p.b.format)           ? 0

@@ -79,10 +79,17 @@ double predict_microseconds(const GemmProblem& p, const Device& device, const Ti
   const bool may_share = kernel.blocks_per_sm() == 2 && slices > 2 && 2 * blocks > room;
   const double crowding = sharing > 1 ? c.shared_sm * sharing : may_share ? c.large_cluster : 1;
   const CostModel::Step& alone = p.a.format == kInt8 ? c.int8_step : c.step[plan.loop];
-  const CostModel::Step wider = kernel.n > 128 ? c.third_group : CostModel::Step{1, 1};
-  const double step = std::hypot(alone.fixed * wider.fixed, alone.rows * wider.rows * height) *
+  const bool is_largest = is_largest_tile(kernel.m, kernel.n);
+  const CostModel::Step wider = is_largest       ? c.largest_tile
+                                : kernel.n > 128 ? c.third_group
+                                                 : CostModel::Step{1, 1};
+  const bool is_packed = kLoops[plan.loop].scaling == Scaling::kPacked;
+  const double tables = is_packed ? 0 : std::ldexp(16, -p.b_scale.k_shift);
+  const double step = std::hypot((alone.fixed + tables * c.table.fixed) * wider.fixed,
+                                 (alone.rows + tables * c.table.rows) * wider.rows * height) *
                       crowding * (1 + c.clock_sag * busy);
-  const double math = waves * (steps * step + c.tile_change * area);
+  const double change = is_largest ? c.largest_tile_change : c.tile_change;
+  const double math = waves * (steps * step + change * area);
 
   // Memory reaches its speed only with enough blocks that read different weights.
   const double bytes = tiling.matrices * p.n * p.k * bits_of(p.b.format) / 8;

@@ -18,43 +18,47 @@ struct CostModel {
     double rows;
   };
   std::array<Step, kLoops.size()> step = {{
-      {0.391, 0.472},
-      {0.571, 0.567},
-      {0.551, 0.429},
-      {0.819, 0.355},
-      {0.473, 0.455},
-      {0.511, 0.45},
-      {0.707, 0.438},
-      {0.455, 0.467},
-      {0.55, 0.49},
-      {0.879, 0.336},
-      {0.527, 0.466},
-      {0.526, 0.544},
-      {0.576, 0.559},
-      {0.619, 0.463},
-      {0.473, 0.493},
-      {0.632, 0.463},
+      {0.385, 0.443},
+      {0.533, 0.45},
+      {0.36, 0.417},
+      {0.543, 0.444},
+      {0.525, 0.407},
+      {0.525, 0.406},
+      {0.553, 0.42},
+      {0.501, 0.407},
+      {0.59, 0.466},
+      {0.507, 0.456},
+      {0.565, 0.429},
+      {0.584, 0.441},
+      {0.576, 0.435},
+      {0.581, 0.414},
+      {0.518, 0.432},
+      {0.554, 0.447},
   }};
-  Step int8_step = {0.586, 0.301};
-  Step third_group = {1.47, 1.15};  // factors
-  double shared_sm = 0.821;
-  double large_cluster = 1.29;
-  double clock_sag = 0.174;
-  double tile_change = 2.25;
-  double bytes_per_microsecond = 5.59e6;
-  double shallow_memory = 16.2;
-  double start = 1.27;
-  double start_without_room = 2.3;
-  double exchange = 2.94;
-  double overlap = 3.33;
+  Step int8_step = {0.493, 0.427};
+  Step third_group = {1.34, 1.26};  // factors
+  Step largest_tile = {1.41, 1.47};
+  Step table = {0.185, 0.00545};  // for each table of scales
+  double shared_sm = 0.892;
+  double large_cluster = 1.25;
+  double clock_sag = 0.175;
+  double tile_change = 2.89;
+  double largest_tile_change = 2.47;
+  double bytes_per_microsecond = 4.03e6;
+  double shallow_memory = 44.8;
+  double start = 0.801;
+  double start_without_room = 1.87;
+  double exchange = 2.59;
+  double overlap = 34.1;
 };
 
 struct Plan {
   int kernel = 0;  // index into kKernels
   int loop = 0;    // index into kLoops
   Grid grid;
-  bool alone = false;       // a block that could share its SM asks for all of it
-  double microseconds = 0;  // predicted
+  bool alone = false;         // a block that could share its SM asks for all of it
+  bool follows_pass = false;  // which has waited for the kernel before it, and writes only A
+  double microseconds = 0;    // predicted
 };
 
 // Every plan that can run the problem.

@@ -16,6 +16,7 @@ struct Groups {
   Scaling scaling;
   uint8_t log2_step_entries;  // of each row
   bool in_runs;               // what a lane takes of a row is one aligned vector
+  bool are_final;             // the kernel before this one does not write them
   int table_steps;
   int n;
   int k;
@@ -177,6 +178,27 @@ __device__ void read_codes(uint32_t (&codes)[2 * kTableEntries], const ExpertVal
   }
 }
 
+// The same answer for the whole warp.
+__device__ inline bool are_in_window(const float (&scales)[2 * kTableEntries],
+                                     const uint32_t (&tops)[kTableEntries], const Window& window) {
+  const auto lowest = __float_as_uint(detail::power_of_two(window.lowest));
+  const auto highest = __float_as_uint(detail::power_of_two(window.highest));
+  uint32_t most = 0;
+  uint32_t least = lowest >> 16 | lowest;
+#pragma unroll
+  for (const uint32_t two : tops) {
+    most = max_abs_bf16x2(most, two);
+    least = min_abs_bf16x2(least, two);
+  }
+  bool fits = max(most << 17, most << 1) < highest << 1;
+  if (__builtin_expect((least & 0x7FFF7FFF) != (lowest >> 16 | lowest), 0)) {
+    // Zeros fit too. Twice the size, less one, takes them out.
+#pragma unroll
+    for (const float scale : scales) fits &= 2 * __float_as_uint(scale) - 1 >= 2 * lowest - 1;
+  }
+  return __all_sync(kAllLanes, fits) != 0;
+}
+
 // A lane takes all entries of one pair of rows.
 template <Format kMath, bool kHasOffsets, typename Wait>
 __device__ bool fill_entries(Table<kHasOffsets>& table, const Groups& groups, Patch patch,
@@ -201,22 +223,18 @@ __device__ bool fill_entries(Table<kHasOffsets>& table, const Groups& groups, Pa
     read_codes<decltype(code)>(into, groups.scale, groups, patch);
   });
 
-  float most = 0;
-  uint32_t least = ~0U;  // twice the size, less one, which takes zeros out
+  uint32_t tops[kTableEntries];  // the two rows' scales, cut to bfloat16
 #pragma unroll
-  for (const float scale : scales) {
-    most = fmaxf(most, fabsf(scale));
-    least = min(least, 2 * __float_as_uint(scale) - 1);
+  for (int i = 0; i < kTableEntries; ++i) {
+    tops[i] = prmt(__float_as_uint(scales[2 * i]), __float_as_uint(scales[2 * i + 1]), 0x7632);
   }
-  const uint32_t lowest = 2 * __float_as_uint(detail::power_of_two(groups.window.lowest)) - 1;
-  const float highest = detail::power_of_two(groups.window.highest);
-  const bool fits = __all_sync(kAllLanes, least >= lowest && most < highest) != 0;
+  const bool fits = are_in_window(scales, tops, groups.window);
 
   wait();
   const auto fill = [&](auto entry_of) {
 #pragma unroll
     for (int i = 0; i < kTableEntries; ++i) {
-      table.entries[i][lane_index()] = entry_of(scales[2 * i], scales[2 * i + 1], zero_points(i));
+      table.entries[i][lane_index()] = entry_of(i, scales[2 * i], scales[2 * i + 1]);
     }
   };
   const auto factors = [&](float first, float second) {
@@ -225,26 +243,30 @@ __device__ bool fill_entries(Table<kHasOffsets>& table, const Groups& groups, Pa
   const auto masked = [](float value, uint32_t mask) {
     return __uint_as_float(__float_as_uint(value) & mask);
   };
+  constexpr bool kTakesTops = kMath == Format::kBFloat16;
+  const Pair<kMath> gain = both<kMath>(__float_as_uint(groups.gain), 1);  // if kTakesTops
   if (!fits) {
-    fill(
-        [](float first, float second, uint32_t) { return bit_cast<uint2>(float2{first, second}); });
+    fill([](int, float first, float second) { return bit_cast<uint2>(float2{first, second}); });
   } else if (kHasOffsets && groups.scaling == Scaling::kRescaled) {
-    fill([&](float first, float second, uint32_t) {
+    fill([&](int, float first, float second) {
       return uint2{factors(masked(first, 0xFF800000), masked(second, 0xFF800000)),
                    prmt(__float_as_uint(first), __float_as_uint(second), 0x6521) | 0x80008000};
     });
-  } else if (kMath == Format::kBFloat16 && groups.scaling == Scaling::kDithered &&
+  } else if (kTakesTops && groups.scaling == Scaling::kDithered &&
              (groups.scale.format == Format::kFloat32 || groups.scale.format == Format::kFloat16)) {
-    fill([&](float first, float second, uint32_t) {
-      const float2 tops = {masked(first, 0xFFFF0000), masked(second, 0xFFFF0000)};
-      return uint2{factors(tops.x, tops.y), factors(first - tops.x, second - tops.y)};
+    fill([&](int i, float first, float second) {
+      const uint32_t rests =
+          pack_pair(kMath, first - masked(first, 0xFFFF0000), second - masked(second, 0xFFFF0000));
+      return uint2{multiply_pair<kMath>(tops[i], gain), multiply_pair<kMath>(rests, gain)};
     });
   } else {
     const bool has_products = kHasOffsets && scales_bare_nibbles(kMath, groups.scaling);
-    fill([&](float first, float second, uint32_t zeros) {
-      const uint32_t two = factors(first, second);
-      return uint2{two,
-                   has_products ? multiply_pair<kMath>(zeros, -bit_cast<Pair<kMath>>(two)) : 0};
+    fill([&](int i, float first, float second) {
+      const uint32_t two =
+          kTakesTops ? multiply_pair<kMath>(tops[i], gain) : factors(first, second);
+      return uint2{two, has_products
+                            ? multiply_pair<kMath>(zero_points(i), -bit_cast<Pair<kMath>>(two))
+                            : 0};
     });
   }
   if constexpr (kHasOffsets) {
@@ -265,13 +287,15 @@ __device__ inline const uint8_t* address_of(const ExpertValues& values, int expe
   return static_cast<const uint8_t*>(values.data) + (index << log2_bytes);
 }
 
+inline constexpr int kLineBytes = 128;
+
 // Pulls the part of a row of values between two places along K into L2, if it is contiguous.
 __device__ inline void prefetch_row(const ExpertValues& values, int expert, int row, int first_k,
                                     int last_k) {
   if (!values.present() || values.k_stride > 1) return;
   const uint8_t* const last = address_of(values, expert, row, last_k);
 #pragma unroll 1
-  for (const uint8_t* at = address_of(values, expert, row, first_k); at < last; at += 32) {
+  for (const uint8_t* at = address_of(values, expert, row, first_k); at < last; at += kLineBytes) {
     prefetch_l2(at);
   }
   prefetch_l2(last);
@@ -306,6 +330,7 @@ __device__ void prefetch_first_groups(const Schedule& schedule, const Groups& gr
 template <typename Config, bool kHasOffsets>
 __device__ void fill_tables(const Schedule& schedule, const Groups& groups,
                             Tables<kHasOffsets>& tables, uint64_t* started, int first_row) {
+  constexpr Format kMath = Config::kMath;
   const Work work(schedule);
   Scheduler<Config> scheduler(schedule);
   const int table_steps = groups.table_steps;
@@ -319,19 +344,47 @@ __device__ void fill_tables(const Schedule& schedule, const Groups& groups,
       prefetch_groups<Config>(groups, i < 2, origin, first_row + i % 2 * kWarpSize + lane_index(),
                               work.steps);
     }
-    cudaGridDependencySynchronize();
-    for (int step = first_step; step < work.steps.end; step += table_steps, at.advance()) {
-      const Patch patch = {origin.expert, origin.n + first_row, step * Config::kStepK};
-      const auto wait = [&] {
-        if (is_first && step == first_step) ptx::mbarrier_arrive(started);
-        mbarrier_wait(&tables.empty[at.stage], at.phase ^ 1);
-      };
-      const bool in_window =
-          groups.scaling == Scaling::kPacked
-              ? fill_packed<Config::kMath>(tables.ring[at.stage], groups, patch, wait)
-              : fill_entries<Config::kMath>(tables.ring[at.stage], groups, patch, wait);
-      if (lane_index() == 0) tables.in_window[at.stage] = in_window ? 1 : 0;
-      ptx::mbarrier_arrive(&tables.full[at.stage]);
+    if (!groups.are_final) {
+      cudaGridDependencySynchronize();
+    } else if (is_first) {
+      asm volatile("fence.acq_rel.gpu;" ::: "memory");  // L1 may hold older ones
+    }
+    const auto fill_all = [&](auto fill) {
+#pragma unroll 1
+      for (int step = first_step; step < work.steps.end; step += table_steps, at.advance()) {
+        const Patch patch = {origin.expert, origin.n + first_row, step * Config::kStepK};
+        const bool in_window = fill(tables.ring[at.stage], patch, [&] {
+          if (is_first && step == first_step) ptx::mbarrier_arrive(started);
+          mbarrier_wait(&tables.empty[at.stage], at.phase ^ 1);
+        });
+        if (lane_index() == 0) tables.in_window[at.stage] = in_window ? 1 : 0;
+        ptx::mbarrier_arrive(&tables.full[at.stage]);
+      }
+    };
+    const auto fill_all_entries = [&](bool in_runs, Format format) {
+      Groups known = groups;
+      known.in_runs = in_runs;
+      known.scale.format = format;
+      if (in_runs) __builtin_assume(known.scale.present());
+      fill_all([&](auto& table, Patch patch, auto wait) {
+        return fill_entries<kMath>(table, known, patch, wait);
+      });
+    };
+    // Short groups take a table for every step or two, which leaves this warp no time for branches.
+    // So their usual kinds of scales each have a copy of the loop.
+    const Format format = groups.scale.format;
+    if (groups.scaling == Scaling::kPacked) {
+      fill_all([&](auto& table, Patch patch, auto wait) {
+        return fill_packed<kMath>(table, groups, patch, wait);
+      });
+    } else if (groups.in_runs && format == kMath) {
+      fill_all_entries(true, kMath);
+    } else if (groups.in_runs && format == Format::kFloat32) {
+      fill_all_entries(true, Format::kFloat32);
+    } else if (kHasOffsets && groups.in_runs && format == Format::kE4M3) {
+      fill_all_entries(true, Format::kE4M3);
+    } else {
+      fill_all_entries(groups.in_runs, format);
     }
   }
 }

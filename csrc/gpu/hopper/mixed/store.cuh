@@ -64,32 +64,45 @@ __device__ __forceinline__ void finish_sums(const Arguments& args, const TileTer
   }
 }
 
-__device__ inline void store_vector(const Arguments& args, int m, int m_end, int n, float4 values) {
+// Some vectors in a row, of which the first has the rows `m` and the next.
+template <int kCount>
+__device__ void store_vectors(const Arguments& args, int m, int m_end, int n,
+                              const float4 (&vectors)[kCount]) {
   const Output& out = args.epilogue.out;
   if (m >= m_end || n >= args.epilogue.n) return;
   if (args.store_pairs) {
     auto* const first = reinterpret_cast<uint32_t*>(element_at<Format::kBFloat16>(out, m, n));
-    *first = pack_pair(out.format, values.x, values.z);
-    if (m + 1 < m_end) first[out.row_stride >> 1] = pack_pair(out.format, values.y, values.w);
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const int row = i / 2 * 8 + i % 2;
+      const float4& v = vectors[i / 2];
+      const uint32_t pair =
+          i % 2 == 0 ? pack_pair(out.format, v.x, v.z) : pack_pair(out.format, v.y, v.w);
+      if (i == 0 || row < m_end - m) first[row * (out.row_stride >> 1)] = pair;
+    }
     return;
   }
   with_format(out.format, [&](auto format) {
-    store_2x2<decltype(format)::value>(args.epilogue, {m, 1}, m_end, {n, 1}, transposed(values));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      store_2x2<decltype(format)::value>(args.epilogue, {m + 8 * i, 1}, m_end, {n, 1},
+                                         transposed(vectors[i]));
+    }
   });
 }
 
-// Straight from the registers, which move down after each round so that the loop can stay rolled.
+// The registers move down after each round, so that the loop can stay rolled.
 template <int kCount>
-__device__ __forceinline__ void store_vectors(const Arguments& args, Origin origin, uint32_t thread,
-                                              float (&results)[1][kCount]) {
+__device__ __forceinline__ void store_from_registers(const Arguments& args, Origin origin,
+                                                     uint32_t thread, float (&results)[1][kCount]) {
   constexpr int kRound = lesser(kCount, 16);
 #pragma unroll 1
   for (int row = 0; row < 2 * kCount; row += 2 * kRound) {
+    float4 vectors[kRound / 4];
 #pragma unroll
-    for (int v = 0; v < kRound / 4; ++v) {
-      store_vector(args, origin.m + row + v * 8 + thread % 4 * 2, origin.m_end,
-                   origin.n + thread / 4 * 2, vector_of(results, v));
-    }
+    for (int v = 0; v < kRound / 4; ++v) vectors[v] = vector_of(results, v);
+    store_vectors(args, origin.m + row + thread % 4 * 2, origin.m_end, origin.n + thread / 4 * 2,
+                  vectors);
 #pragma unroll
     for (int i = kRound; i < kCount; ++i) results[0][i - kRound] = results[0][i];
   }
@@ -156,7 +169,7 @@ __device__ __forceinline__ void store_tile(const Arguments& args, Storage<C>& st
       return;
     }
   }
-  store_vectors(args, origin, thread, results);
+  store_from_registers(args, origin, thread, results);
 }
 
 // Adds up the cluster's slices of a tile, and stores this block's share.
@@ -173,15 +186,18 @@ __device__ __forceinline__ void reduce_and_store(const Arguments& args, Storage<
                                                     run, slice);
   wait_for_cluster(args.schedule);
   inbox.exchange(warp, results);
-  // A warp takes one vector of eight pairs of columns at a time.
+  // A warp takes a few vectors of eight pairs of columns at a time.
+  constexpr int kBatch = lesser(ceil_div(kVectors, 4), 4);
+  constexpr int kBatches = kVectors / kBatch;
 #pragma unroll 1
   for (uint32_t unit = warp;; unit += C::kMathWarps) {
-    const int pair = unit / kVectors * kWarpPairs + lane_index() / 4;
+    const int pair = unit / kBatches * kWarpPairs + lane_index() / 4;
     if (pair >= inbox.owned_pairs()) return;
-    float4 total[1];
-    inbox.add_up(total, unit % kVectors, pair, lane_index() % 4);
-    store_vector(args, origin.m + unit % kVectors * 8 + lane_index() % 4 * 2, origin.m_end,
-                 origin.n + (slice * run.value + pair) * 2, total[0]);
+    const int vector = unit % kBatches * kBatch;
+    float4 totals[kBatch];
+    inbox.template add_up<1, 0>(totals, vector, pair, lane_index() % 4);
+    store_vectors(args, origin.m + vector * 8 + lane_index() % 4 * 2, origin.m_end,
+                  origin.n + (slice * run.value + pair) * 2, totals);
   }
 }
 
