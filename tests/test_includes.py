@@ -15,9 +15,10 @@ MAY_INCLUDE = {
     "gpu/quantize": KERNELS,
     "gpu/mhc": KERNELS,
     "gpu/tile": (*KERNELS, "gpu/quantize"),
-    "gpu/hopper": (*KERNELS, "gpu/hopper/fp8", "gpu/hopper/mixed"),
+    "gpu/hopper": (*KERNELS, "gpu/hopper/fp8", "gpu/hopper/mixed", "gpu/hopper/skinny"),
     "gpu/hopper/fp8": (*KERNELS, "gpu/hopper"),
     "gpu/hopper/mixed": (*KERNELS, "gpu/hopper"),
+    "gpu/hopper/skinny": (*KERNELS, "gpu/hopper"),
     "gpu/moe": (*KERNELS, "gpu/quantize", "gpu/tile", "gpu/hopper"),
 }
 MAY_INCLUDE["gpu"] = tuple(name for name in MAY_INCLUDE if name != "cpu")

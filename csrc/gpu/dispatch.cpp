@@ -50,6 +50,35 @@ bool tiles_may_be_faster(const hopper::Plan& plan, const hopper::Problem& proble
 
 bool is_tuned(const tile::TilePlan& plan) { return plan.kernel.recipe != tile::Recipe::kGeneral; }
 
+// The skinny kernel starts and ends quickest. The others have leaner main loops, which make up for
+// that in a long call. These are the lines between them, as measured on an H100.
+bool skinny_is_faster(const hopper::skinny::Plan& skinny, const GemmProblem& p,
+                      const hopper::Plan& wgmma, tile::Recipe recipe) {
+  if (std::holds_alternative<hopper::fp8::Plan>(wgmma.kernel)) return false;
+  // The mixed kernel is as quick at INT8 x INT8, and its integer sums are exact.
+  if (p.a.format == Format::kInt8 && wgmma.pass != hopper::Pass::kWiden) return false;
+  if (skinny.turns <= 2) return true;
+  const tile::RecipeTraits traits = traits_of(recipe);
+  if (traits.is_microscaled()) return false;
+  const bool has_bytes = bits_of(p.b.format) == 8;
+  if (has_bytes && wgmma.pass == hopper::Pass::kNone) {
+    return skinny.microseconds < wgmma.microseconds();
+  }
+  if (traits.group == 16 || (has_bytes && p.m <= 8)) return true;
+  if (skinny.turns > 8) return false;
+  const bool is_w4a16 = recipe == tile::Recipe::kW4Bf16 || recipe == tile::Recipe::kW4F16;
+  return p.m <= 8 ? !is_w4a16 || !p.b_zero.present() : !is_w4a16 && skinny.teams <= 4;
+}
+
+std::optional<hopper::Plan> skinny_plan(const GemmProblem& problem, const Gpu& gpu,
+                                        const std::optional<hopper::Plan>& wgmma) {
+  const auto skinny = wgmma ? hopper::skinny::plan_for(problem, *gpu.wgmma) : std::nullopt;
+  if (!skinny) return std::nullopt;
+  const tile::Recipe recipe = tile::plan_tiles(problem, gpu.info).kernel.recipe;
+  if (!skinny_is_faster(*skinny, problem, *wgmma, recipe)) return std::nullopt;
+  return hopper::Plan{.kernel = *skinny};
+}
+
 }  // namespace
 
 std::optional<Gpu> typical_gpu(std::string_view target) {
@@ -67,8 +96,11 @@ std::string known_targets() {
 
 DensePlan plan(const GemmProblem& problem, const Gpu& gpu) {
   const auto wgmma = wgmma_plan(problem, gpu);
-  if (wgmma && !tiles_may_be_faster(*wgmma, problem)) return *wgmma;
-  const tile::TilePlan tiles = tile::tuned_plan(problem, gpu.info);
+  const auto skinny = skinny_plan(problem, gpu, wgmma);
+  if (wgmma && !tiles_may_be_faster(*wgmma, problem)) return skinny.value_or(*wgmma);
+  if (const auto winner = tile::winning_plan(problem, gpu.info)) return *winner;
+  if (skinny) return *skinny;
+  const tile::TilePlan tiles = tile::plan_tiles(problem, gpu.info);
   if (wgmma && !is_tuned(tiles)) return *wgmma;
   return tiles;
 }
@@ -86,9 +118,13 @@ std::optional<hopper::Plan> plan_apart(const GemmProblem& problem, const Gpu& gp
   constexpr double kProductsPerMicrosecond = 125e6;
   const auto wgmma = wgmma_plan(problem, gpu);
   if (!wgmma || problem.batch_invariant) return wgmma;
-  // A weight of this size fills the GPU alone, so that only decode tiles gain from company.
+  // A weight of this size fills the GPU alone, so that only the tile engine's decode gains
+  // from company.
   constexpr int64_t kLargeWeight = 8 << 20;
-  if (problem.m > 16 && int64_t{problem.n} * problem.k >= kLargeWeight) return wgmma;
+  if (int64_t{problem.n} * problem.k >= kLargeWeight) {
+    if (problem.m > 16) return wgmma;
+    if (const auto skinny = skinny_plan(problem, gpu, wgmma)) return skinny;
+  }
   const bool tuned = is_tuned(tile::plan_tiles(problem, gpu.info));
   const double rows = tuned ? problem.m : 5.0 * greater(problem.m, 64);
   const double share_of_launch = rows * problem.n * problem.k / kProductsPerMicrosecond;

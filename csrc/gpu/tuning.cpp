@@ -91,11 +91,11 @@ void require_tuned_card(const DeviceInfo& device) {
                            "; unset the variable, or run `torch-ck tune` on this GPU");
 }
 
-TilePlan tuned_plan(const GemmProblem& problem, const DeviceInfo& device) {
+std::optional<TilePlan> winning_plan(const GemmProblem& problem, const DeviceInfo& device) {
   Table& tuned = table();
   const std::scoped_lock lock(tuned.mutex);
   if (problem.split_k != 0 || problem.batch_invariant || tuned.card != card_of(device)) {
-    return plan_tiles(problem, device);
+    return std::nullopt;
   }
   const auto twice = static_cast<int>(lesser<int64_t>(int64_t{2} * problem.m, INT32_MAX));
   const auto end = tuned.choices.lower_bound({problem.n, problem.k, twice});
@@ -110,7 +110,7 @@ TilePlan tuned_plan(const GemmProblem& problem, const DeviceInfo& device) {
       return plan_tiles(sliced, device, kernel);
     }
   }
-  return plan_tiles(problem, device);
+  return std::nullopt;
 }
 
 }  // namespace torch_ck::gpu::tile

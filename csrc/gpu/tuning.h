@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -33,7 +34,7 @@ uint64_t winners_version();
 // Throws if winners are set, and for another card.
 void require_tuned_card(const DeviceInfo& device);
 
-// A winner that fits, else plan_tiles(). Calls that fix split_k or batch_invariant take no winner.
-TilePlan tuned_plan(const GemmProblem& problem, const DeviceInfo& device);
+// A winner that fits. Calls that fix split_k or batch_invariant take none.
+std::optional<TilePlan> winning_plan(const GemmProblem& problem, const DeviceInfo& device);
 
 }  // namespace torch_ck::gpu::tile

@@ -38,9 +38,19 @@ FAST_CASES = [
     *(("sm_90", name, 1, "wgmma", "fp8/decode") for name in ("fp8-block", "fp8-row", "fp8-tensor")),
     *(("sm_90", name, 4096, "wgmma", "fp8/prefill") for name in ("fp8-block", "fp8-row")),
     *(
-        ("sm_90", name, m, "wgmma", "mixed")
-        for name in ("int8-row", "w8-fp8", "w8-int8")
-        for m in (1, 4096)
+        ("sm_90", name, m, "wgmma", kernel)
+        for name in ("w8-fp8", "w8-int8")
+        for m, kernel in ((1, "skinny"), (32, "mixed"), (4096, "mixed"))
+    ),
+    *(
+        ("sm_90", name, m, "wgmma", "skinny")
+        for name in ("w4a8", "mxfp4", "fnuz-block")
+        for m in (1, 16)
+    ),
+    *(
+        ("sm_90", name, m, "wgmma", "mixed/192x192")
+        for name in ("w4-int4", "w8-fp8")
+        for m in (384, 768)
     ),
     *(
         ("sm_90", name, m, "wgmma", "mixed")
@@ -48,7 +58,9 @@ FAST_CASES = [
         for m in (64, 4096)
     ),
     *(("sm_90", name, 4096, "wgmma", "widen+mixed") for name in ("w4a8", "mxfp4", "fnuz-block")),
-    ("sm_90", "w4-int4", 1, "tile", "w4-bf16/"),
+    *(("sm_90", "int8-row", m, "wgmma", "mixed") for m in (1, 4096)),
+    ("sm_90", "w4-int4", 1, "wgmma", "skinny"),
+    ("sm_90", "w4-int4", 16, "tile", "w4-bf16/"),
     ("sm_90", "w4-mxfp4", 1, "tile", "mxfp4-bf16/"),
     *(
         (target, "fp8-block", m, "tile", "fp8/")

@@ -54,6 +54,16 @@ def test_a_winner_serves_the_calls_that_it_was_measured_for_and_no_others(file):
     assert [choice(**changes) for changes in others] == before
 
 
+def test_on_an_h100_a_winner_takes_the_place_of_the_skinny_kernel(tmp_path, monkeypatch):
+    call = {"target": "sm_90", "a": "bf16", "a_block": None, "b": "int4", "b_block": (1, 128)}
+    assert choice(**call).kernel.startswith("skinny")
+    path = tmp_path / "tuning.json"
+    tuning.write(path, "sm_90/132", [Winner(16, 256, 2048, 4, "w4-bf16/decode")])
+    monkeypatch.setenv(tuning.VARIABLE, str(path))
+    tuning.use_named_file()
+    assert choice(**call) == ("tile", "w4-bf16/decode", 4)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved_reads_the_same(file, encoding):
     expected = tuning.read(file)

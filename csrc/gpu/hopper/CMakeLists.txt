@@ -1,4 +1,4 @@
-add_library(ck_hopper STATIC hopper.cu fp8/fp8.cu mixed/mixed.cu)
+add_library(ck_hopper STATIC hopper.cu fp8/fp8.cu mixed/mixed.cu skinny/skinny.cu)
 target_link_libraries(ck_hopper PUBLIC ck_planners)
 set_target_properties(ck_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
 # A spill would cost these kernels their speed without a word.

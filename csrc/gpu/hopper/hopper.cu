@@ -12,6 +12,7 @@ namespace {
 
 Device prepare(int device) {
   mixed::prepare_kernels();
+  skinny::prepare_kernels();
   return fp8::prepare_kernels(device);
 }
 
@@ -24,7 +25,7 @@ void run_pass(Pass pass, const GemmProblem& before, const GemmProblem& after, vo
       .target = const_cast<uint8_t*>(after.a.data),
       .target_stride = after.a.row_stride,
       // 4-bit codes repeat often, and zero points leave their roundings nothing to cancel against.
-      .dither_gain = bits == 4 && before.b_zero.present() ? 1.4F : 1,
+      .dither_gain = before.b_zero.present() ? 1.4F : 1,
       .row_scales = static_cast<float*>(const_cast<void*>(after.a_scale.data))};
   const auto widen = bits == 4 ? widen_kernel<4> : bits == 8 ? widen_kernel<8> : widen_kernel<16>;
   const int warps = std::min(ceil_div(before.k, kWidenRuns * kWidenRun * kWarpSize), 16);

@@ -11,7 +11,7 @@ const Device& prepared_device(int device);
 // Runs a plan on a prepared device. `workspace` has workspace_bytes().
 void quant_gemm(const Problem& problem, const Plan& plan, void* workspace, void* stream);
 
-// What the two families supply for those.
+// What the families supply for those.
 namespace fp8 {
 Device prepare_kernels(int index);
 void launch(const Problem& problem, const Plan& plan, void* stream);
@@ -21,5 +21,10 @@ namespace mixed {
 void prepare_kernels();
 void launch(const Problem& problem, const Plan& plan, void* stream);
 }  // namespace mixed
+
+namespace skinny {
+void prepare_kernels();
+void launch(const Problem& problem, const Plan& plan, void* stream);
+}  // namespace skinny
 
 }  // namespace torch_ck::gpu::hopper

@@ -71,6 +71,9 @@ std::string name_of(const Plan& plan) {
     const mixed::Kernel& kernel = mixed::kKernels[chosen->kernel];
     return pass + "mixed/" + shape(kernel.m, kernel.n);
   }
+  if (const auto* chosen = std::get_if<skinny::Plan>(&plan.kernel)) {
+    return "skinny/" + shape(skinny::kKernels[chosen->kernel].m, chosen->strips * kTileRows);
+  }
   const fp8::Tile& tile = fp8::kTiles[std::get<fp8::Plan>(plan.kernel).tile];
   return pass + (tile.kernel == fp8::Kernel::kDecode ? "fp8/decode/" : "fp8/prefill/") +
          shape(tile.m, tile.n);

@@ -1,4 +1,5 @@
-// Chooses among all the wgmma kernels. Pure functions of the problem and the device.
+// Chooses among the FP8 and mixed kernels, and holds a plan for any family. Pure functions of the
+// problem and the device.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +9,7 @@
 
 #include "gpu/hopper/fp8/plan.h"
 #include "gpu/hopper/mixed/plan.h"
+#include "gpu/hopper/skinny/plan.h"
 
 namespace torch_ck::gpu::hopper {
 
@@ -20,7 +22,7 @@ enum class Pass : uint8_t {
 
 struct Plan {
   Pass pass = Pass::kNone;
-  std::variant<fp8::Plan, mixed::Plan> kernel;
+  std::variant<fp8::Plan, mixed::Plan, skinny::Plan> kernel;
 
   [[nodiscard]] int slices() const {
     const auto* const serial = std::get_if<fp8::Plan>(&kernel);
