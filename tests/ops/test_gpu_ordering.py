@@ -190,7 +190,7 @@ def slow_writer(target):
 
 @pytest.mark.parametrize("m", ROWS)
 @pytest.mark.parametrize("name", ["a", "b", "a_scale", "b_scale", "bias"])
-@pytest.mark.parametrize("family", ["fp8-block", "fp8-row", "w4-int4"])
+@pytest.mark.parametrize("family", ["fp8-block", "fp8-row", "w4-int4", "w4a8"])
 def test_input_written_by_the_kernel_before(cuda, family, name, m):
     layout = "plain" if m == 16 else "preshuffled"
     case = FAMILIES[family].but(m=m, n=1024, k=1024, bias="fp32", layout=layout)
