@@ -129,6 +129,6 @@ def test_formats_are_swept_and_ranked(script, capsys, lists):
     words = ["--shapes", "128x256", "--m", "3", "--a", "float16", "fp4", "--b", "int4", "int8"]
     assert script("formats").main([*words, "--worst", "5", *lists, *SMALL]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert " of 36 " in lines[4]
+    assert " of 44 " in lines[4]
     ratios = [float(line.split("|")[6]) for line in lines[8:13]]
     assert ratios == sorted(ratios, reverse=True)
