@@ -45,8 +45,9 @@ def test_every_kernel(cuda, a, b):
 @pytest.mark.parametrize("data", ["gaussian", "positive", "outliers"])
 @pytest.mark.parametrize("a", ACTIVATIONS)
 @pytest.mark.parametrize("b", WEIGHTS)
-def test_error_bound_on_a_million_outputs(cuda, a, b, data):
-    check([pairing(a, b, m=16, n=65536, k=512, data=data, zero_points=b == "int4")], cuda)
+def test_error_bound_on_many_outputs(cuda, a, b, data):
+    case = pairing(a, b, m=16, data=data, zero_points=b == "int4")
+    check([case.but(n=132 * 24 * 16, k=256), case.but(n=6144, k=4096)], cuda)
 
 
 @pytest.mark.parametrize(("a", "b"), [("bf16", "int4"), ("e5m2", "int8"), ("fp4", "fp4")])
