@@ -61,7 +61,7 @@ bool skinny_is_faster(const hopper::skinny::Plan& skinny, const GemmProblem& p,
   const tile::RecipeTraits traits = traits_of(recipe);
   if (traits.is_microscaled()) return false;
   const bool has_bytes = bits_of(p.b.format) == 8;
-  if (has_bytes && wgmma.pass == hopper::Pass::kNone) {
+  if (has_bytes && wgmma.pass == hopper::Pass::kNone && p.b_scale.k_shift > 4) {
     return skinny.microseconds < wgmma.microseconds();
   }
   if (traits.group == 16 || (has_bytes && p.m <= 8)) return true;
