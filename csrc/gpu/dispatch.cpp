@@ -53,11 +53,12 @@ bool is_tuned(const tile::TilePlan& plan) { return plan.kernel.recipe != tile::R
 // The skinny kernel starts and ends quickest. The others have leaner main loops, which make up for
 // that in a long call. These are the lines between them, as measured on an H100.
 bool skinny_is_faster(const hopper::skinny::Plan& skinny, const GemmProblem& p,
-                      const hopper::Plan& wgmma, tile::Recipe recipe) {
+                      const hopper::Plan& wgmma, const DeviceInfo& device) {
   if (std::holds_alternative<hopper::fp8::Plan>(wgmma.kernel)) return false;
   // The mixed kernel is as quick at INT8 x INT8, and its integer sums are exact.
   if (p.a.format == Format::kInt8 && wgmma.pass != hopper::Pass::kWiden) return false;
   if (skinny.turns <= 2) return true;
+  const tile::Recipe recipe = tile::plan_tiles(p, device).kernel.recipe;
   const tile::RecipeTraits traits = traits_of(recipe);
   if (traits.is_microscaled()) return false;
   const bool has_bytes = bits_of(p.b.format) == 8;
@@ -73,9 +74,7 @@ bool skinny_is_faster(const hopper::skinny::Plan& skinny, const GemmProblem& p,
 std::optional<hopper::Plan> skinny_plan(const GemmProblem& problem, const Gpu& gpu,
                                         const std::optional<hopper::Plan>& wgmma) {
   const auto skinny = wgmma ? hopper::skinny::plan_for(problem, *gpu.wgmma) : std::nullopt;
-  if (!skinny) return std::nullopt;
-  const tile::Recipe recipe = tile::plan_tiles(problem, gpu.info).kernel.recipe;
-  if (!skinny_is_faster(*skinny, problem, *wgmma, recipe)) return std::nullopt;
+  if (!skinny || !skinny_is_faster(*skinny, problem, *wgmma, gpu.info)) return std::nullopt;
   return hopper::Plan{.kernel = *skinny};
 }
 
