@@ -96,6 +96,12 @@ def keep_only(problem, mask):
     problem.a = encode(decode(problem.a, problem.case.a).float() * mask, problem.case.a)
 
 
+def assert_exact_or_not_finite(out, expected):
+    reference.assert_exact(
+        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
+    )
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_tile(cuda, scheme, layout):
@@ -207,6 +213,15 @@ def test_extreme_scales_that_cancel(cuda, scheme, exponent):
     problem.check()
 
 
+def test_one_activation_that_overflows_under_its_scale(cuda):
+    # The first half of K is ordinary. In the second, row i has only that one, in column i.
+    problem = SCHEMES["mxfp8-mxfp8"].but(m=256, n=256, k=512).build(cuda)
+    problem.a[:, 256:] = encode(torch.eye(256, device=cuda) * 256, "e4m3")
+    problem.a_scale[:, 8:] = 127 + 120
+    problem.b_scale[:, 8:] = 127 - 120
+    problem.check()
+
+
 @pytest.mark.parametrize("a", ["bf16", "fp16"])
 def test_every_nvfp4_scale(cuda, a):
     problem = SCHEMES[f"nvfp4-{a}"].but(m=64, n=256, k=64).build(cuda)
@@ -288,10 +303,20 @@ def test_every_code(cuda, scheme):
     problem.a = encode(torch.eye(256, device=cuda), problem.case.a)
     bits(problem.b).copy_(torch.arange(256, device=cuda)[:, None].to(torch.uint8))
     rescale(problem, 2.0**-8)
-    out, expected = problem.run(), problem.expected()
-    reference.assert_exact(
-        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
-    )
+    assert_exact_or_not_finite(problem.run(), problem.expected())
+
+
+@pytest.mark.parametrize("storage", ["dense", "odd_offset"])
+@pytest.mark.parametrize("a", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8", "int4", "fp4"])
+def test_every_code_of_widened_activations(cuda, a, storage):
+    # Row i has the byte i among zeros, counted from its end. K = 260 ends in half a run of eight.
+    case = SCHEMES["int8-32-bf16"].but(a=a, a_block=(1, 32), m=256, n=256, layout="preshuffled")
+    for k in (256, 260):
+        problem = case.but(k=k).build(cuda)
+        keep_only(problem, 0)
+        rows = torch.arange(256, device=cuda)
+        bits(problem.a)[rows, -1 - rows % problem.a.shape[1]] = rows.to(torch.uint8)
+        assert_exact_or_not_finite(problem.run(a=STORAGES[storage](problem.a)), problem.expected())
 
 
 @pytest.mark.parametrize("storage", ["aligned_padding", "column_major", "every_other"])

@@ -16,22 +16,40 @@ Device prepare(int device) {
   return fp8::prepare_kernels(device);
 }
 
+auto widen_kernel_for(Format format) {
+  using enum Format;
+  switch (format) {
+    case kBFloat16: return widen_kernel<kBFloat16>;
+    case kFloat16: return widen_kernel<kFloat16>;
+    case kE4M3: return widen_kernel<kE4M3>;
+    case kE4M3Fnuz: return widen_kernel<kE4M3Fnuz>;
+    case kE5M2: return widen_kernel<kE5M2>;
+    case kE5M2Fnuz: return widen_kernel<kE5M2Fnuz>;
+    case kInt8: return widen_kernel<kInt8>;
+    case kInt4: return widen_kernel<kInt4>;
+    default: return widen_kernel<kFp4>;
+  }
+}
+
 void run_pass(Pass pass, const GemmProblem& before, const GemmProblem& after, void* stream) {
-  const int bits = bits_of(before.a.format);
+  const int run_bytes = kWidenRun * bits_of(before.a.format) / 8;
+  const int64_t row_bytes = int64_t{before.k} * bits_of(before.a.format) / 8;
+  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(before.a.data));
   const PassArguments args = {
       .source = before.a,
       .k = before.k,
+      .source_bytes = row_bytes,
+      .is_aligned = (address | before.a.row_stride | row_bytes) % run_bytes == 0,
       .group_scale = left_for_main_loop(before.a_scale),
       .target = const_cast<uint8_t*>(after.a.data),
       .target_stride = after.a.row_stride,
       // 4-bit codes repeat often, and zero points leave their roundings nothing to cancel against.
       .dither_gain = before.b_zero.present() ? 1.4F : 1,
       .row_scales = static_cast<float*>(const_cast<void*>(after.a_scale.data))};
-  const auto widen = bits == 4 ? widen_kernel<4> : bits == 8 ? widen_kernel<8> : widen_kernel<16>;
+  const auto kernel = pass == Pass::kCopy ? copy_kernel : widen_kernel_for(before.a.format);
   const int warps = std::min(ceil_div(before.k, kWidenRuns * kWidenRun * kWarpSize), 16);
   const Launch launch(before.m, warps * kWarpSize, 0, 1, stream);
-  check(cudaLaunchKernelEx(launch.config(), pass == Pass::kCopy ? copy_kernel : widen, args),
-        "launch a kernel");
+  check(cudaLaunchKernelEx(launch.config(), kernel, args), "launch a kernel");
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <type_traits>
 
 namespace torch_ck::gpu::hopper {
 namespace {
@@ -36,7 +35,6 @@ std::optional<Plan> fastest(Pass pass, const GemmProblem& p, const Device& devic
   if (pass != Pass::kNone) {
     // Small blocks that start beside a pass would crowd onto the SMs that it leaves empty.
     best.alone = best.grid.blocks <= device.clusters[best.grid.slices] * best.grid.slices;
-    if constexpr (std::is_same_v<KernelPlan, mixed::Plan>) best.follows_pass = true;
     best.microseconds += kPassStartMicroseconds +
                          static_cast<double>(workspace_bytes(p, pass)) / kPassBytesPerMicrosecond;
   }

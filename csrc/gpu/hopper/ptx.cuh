@@ -198,4 +198,15 @@ __device__ void tma_store_wait() {
   ptx::cp_async_bulk_wait_group_read(ptx::n32_t<kPending>{});
 }
 
+// The larger size in each half, under either sign. __habs2() would take an instruction of its own.
+__device__ inline uint32_t max_abs_bf16x2(uint32_t first, uint32_t second) {
+  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+__device__ inline uint32_t min_abs_bf16x2(uint32_t first, uint32_t second) {
+  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
 }  // namespace torch_ck::gpu::hopper

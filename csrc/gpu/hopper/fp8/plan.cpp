@@ -194,8 +194,9 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Device& device,
   if (!is_supported(problem)) return {};
   const GemmProblem& p = problem.first;
   int split = p.split_k;
-  if (p.batch_invariant && split == 0)
+  if (p.batch_invariant && split == 0) {
     split = problem.grouped() ? 1 : remembered_invariant_split(p, device);
+  }
   return plans_with_split(problem, device, model, split);
 }
 

@@ -43,17 +43,6 @@ __device__ uint32_t multiply_add(uint32_t pair, const Pair<kMath>& factor,
   return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<kMath>>(pair), factor, term));
 }
 
-// The larger size in each half, under either sign. __habs2() would take an instruction of its own.
-__device__ inline uint32_t max_abs_bf16x2(uint32_t first, uint32_t second) {
-  asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
-  return first;
-}
-
-__device__ inline uint32_t min_abs_bf16x2(uint32_t first, uint32_t second) {
-  asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
-  return first;
-}
-
 // Minus the zero point in each half, times 2^-shrinkage.
 template <Format kMath>
 __device__ uint32_t offsets_for(uint32_t zero_points) {

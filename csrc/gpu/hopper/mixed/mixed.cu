@@ -55,7 +55,6 @@ Groups groups_for(const Problem& problem, const Plan& plan) {
       .scaling = loop.scaling,
       .log2_step_entries = static_cast<uint8_t>(log2_step_entries),
       .in_runs = group_shift <= 7 && has_scales_in_runs(problem, is_packed ? 4 : kTableEntries),
-      .are_final = plan.follows_pass,
       .table_steps = table_entries >> log2_step_entries,
       .n = p.n,
       .k = p.k,

@@ -56,9 +56,8 @@ struct Plan {
   int kernel = 0;  // index into kKernels
   int loop = 0;    // index into kLoops
   Grid grid;
-  bool alone = false;         // a block that could share its SM asks for all of it
-  bool follows_pass = false;  // which has waited for the kernel before it, and writes only A
-  double microseconds = 0;    // predicted
+  bool alone = false;       // a block that could share its SM asks for all of it
+  double microseconds = 0;  // predicted
 };
 
 // Every plan that can run the problem.

@@ -16,7 +16,6 @@ struct Groups {
   Scaling scaling;
   uint8_t log2_step_entries;  // of each row
   bool in_runs;               // what a lane takes of a row is one aligned vector
-  bool are_final;             // the kernel before this one does not write them
   int table_steps;
   int n;
   int k;
@@ -344,11 +343,7 @@ __device__ void fill_tables(const Schedule& schedule, const Groups& groups,
       prefetch_groups<Config>(groups, i < 2, origin, first_row + i % 2 * kWarpSize + lane_index(),
                               work.steps);
     }
-    if (!groups.are_final) {
-      cudaGridDependencySynchronize();
-    } else if (is_first) {
-      asm volatile("fence.acq_rel.gpu;" ::: "memory");  // L1 may hold older ones
-    }
+    cudaGridDependencySynchronize();
     const auto fill_all = [&](auto fill) {
 #pragma unroll 1
       for (int step = first_step; step < work.steps.end; step += table_steps, at.advance()) {
