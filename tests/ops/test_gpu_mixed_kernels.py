@@ -214,11 +214,13 @@ def test_extreme_scales_that_cancel(cuda, scheme, exponent):
 
 
 def test_one_activation_that_overflows_under_its_scale(cuda):
-    # The first half of K is ordinary. In the second, row i has only that one, in column i.
-    problem = SCHEMES["mxfp8-mxfp8"].but(m=256, n=256, k=512).build(cuda)
-    problem.a[:, 256:] = encode(torch.eye(256, device=cuda) * 256, "e4m3")
-    problem.a_scale[:, 8:] = 127 + 120
-    problem.b_scale[:, 8:] = 127 - 120
+    # Every third group has extreme scales. Each row has one element in those, at its own place.
+    problem = SCHEMES["mxfp8-mxfp8"].but(m=256, n=256, k=96 * 256).build(cuda)
+    rows = torch.arange(256, device=cuda)
+    keep_only(problem, torch.arange(problem.case.k, device=cuda) % 96 >= 32)
+    bits(problem.a)[rows, 96 * rows + rows % 32] = bits(encode(torch.tensor(256.0), "e4m3")).item()
+    problem.a_scale[:, ::3] = 127 + 120
+    problem.b_scale[:, ::3] = 127 - 120
     problem.check()
 
 
@@ -309,13 +311,13 @@ def test_every_code(cuda, scheme):
 @pytest.mark.parametrize("storage", ["dense", "odd_offset"])
 @pytest.mark.parametrize("a", ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8", "int4", "fp4"])
 def test_every_code_of_widened_activations(cuda, a, storage):
-    # Row i has the byte i among zeros, counted from its end. K = 260 ends in half a run of eight.
+    # Row i has the byte i among zeros, and FNUZ's NaN comes last. K = 262 ends in a short run.
     case = SCHEMES["int8-32-bf16"].but(a=a, a_block=(1, 32), m=256, n=256, layout="preshuffled")
-    for k in (256, 260):
+    for k in (256, 262):
         problem = case.but(k=k).build(cuda)
         keep_only(problem, 0)
         rows = torch.arange(256, device=cuda)
-        bits(problem.a)[rows, -1 - rows % problem.a.shape[1]] = rows.to(torch.uint8)
+        bits(problem.a)[rows, -1 - (rows ^ 0x80) % problem.a.shape[1]] = rows.to(torch.uint8)
         assert_exact_or_not_finite(problem.run(a=STORAGES[storage](problem.a)), problem.expected())
 
 

@@ -17,6 +17,7 @@ from problems import (
     grouped_quant_gemm,
     list_arguments,
     ones,
+    padded_rows,
     quant_gemm,
     quant_gemm_list,
     quant_gemm_out,
@@ -188,13 +189,15 @@ def slow_writer(target):
     return lambda: quant_gemm_out(out, a, b)
 
 
+@pytest.mark.parametrize("a_offset", [0, 2])  # sm_90 first copies an A that is not aligned
 @pytest.mark.parametrize("m", ROWS)
 @pytest.mark.parametrize("name", ["a", "b", "a_scale", "b_scale", "bias"])
 @pytest.mark.parametrize("family", ["fp8-block", "fp8-row", "w4-int4", "w4a8"])
-def test_input_written_by_the_kernel_before(cuda, family, name, m):
+def test_input_written_by_the_kernel_before(cuda, family, name, m, a_offset):
     layout = "plain" if m == 16 else "preshuffled"
     case = FAMILIES[family].but(m=m, n=1024, k=1024, bias="fp32", layout=layout)
     call = case.build(cuda).arguments()
+    call["a"] = padded_rows(call["a"], case.k, a_offset)
     if call[name] is None:
         call[name] = torch.ones(m, 1, device=cuda)
     target = bits(call[name])

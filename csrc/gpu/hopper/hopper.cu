@@ -1,5 +1,6 @@
 // Runs a plan: the pass over A, if it has one, and then its family's kernel.
 #include <algorithm>
+#include <stdexcept>
 #include <variant>
 
 #include "gpu/hopper/hopper.h"
@@ -27,7 +28,8 @@ auto widen_kernel_for(Format format) {
     case kE5M2Fnuz: return widen_kernel<kE5M2Fnuz>;
     case kInt8: return widen_kernel<kInt8>;
     case kInt4: return widen_kernel<kInt4>;
-    default: return widen_kernel<kFp4>;
+    case kFp4: return widen_kernel<kFp4>;
+    default: throw std::logic_error("torch_ck: no kernel widens this format");
   }
 }
 
