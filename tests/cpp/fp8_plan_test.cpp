@@ -126,6 +126,14 @@ TEST(Fp8Plan, UnderBatchInvarianceNeitherFamilyNorSplitDependsOnM) {
   }
 }
 
+TEST(Fp8Plan, ABlockTakesLongSlicesInTurnRatherThanInWavesOfClusters) {
+  for (const int m : {1024, 2048, 4096}) {
+    GemmProblem problem = block_scaled(m, 4096, 14336);
+    problem.split_k = 2;
+    EXPECT_EQ(std::get<fp8::Plan>(best_plan(problem, kH100).value().kernel).serial_slices, 2);
+  }
+}
+
 // Clusters that do not fit the GPU at once take their turns.
 TEST(Fp8Plan, ASplitOfManyRowsTakesALargeTile) {
   GemmProblem problem = block_scaled(4096, 4096, 7168);

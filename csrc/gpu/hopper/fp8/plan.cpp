@@ -90,11 +90,16 @@ std::vector<Grid> grids_of(const Tile& tile, Problem problem, const Device& devi
     return grids_for(problem, device, tiling, tile.blocks_per_sm, k_blocks(problem.first.k),
                      tile.n * kBlockK);
   };
+  const bool may_be_serial =
+      split > 1 && split <= kMaxClusterSize && tile.may_be_serial() && !problem.grouped();
+  // Clusters of large blocks in several waves take up to a fifth longer than predicted.
+  const bool has_waves =
+      may_be_serial && tile.blocks_per_sm == 1 && tiling.tiles > device.clusters[split];
   std::vector<Grid> grids;
-  if (tile.may_cluster() || split <= 1) grids = with_split(tile.may_cluster() ? split : 1);
-  if (split > 1 && split <= kMaxClusterSize && tile.may_be_serial() && !problem.grouped()) {
-    std::ranges::copy(with_split(1), std::back_inserter(grids));
+  if ((tile.may_cluster() && !has_waves) || split <= 1) {
+    grids = with_split(tile.may_cluster() ? split : 1);
   }
+  if (may_be_serial) std::ranges::copy(with_split(1), std::back_inserter(grids));
   return grids;
 }
 
@@ -148,7 +153,9 @@ std::vector<Plan> plans_with_split(const Problem& problem, const Device& device,
 // Under batch_invariant one split must serve every M. Few rows gain from a split and many lose by
 // it, so this is the one that loses least at its worst M.
 int invariant_split(const GemmProblem& problem, const Device& device) {
-  constexpr std::array kRows = {1, 64, 192, 512, 4096};
+  constexpr std::array kRows = {1, 128, 512, 4096};
+  // With few rows, losses measure larger than predicted.
+  constexpr std::array kWeights = {1.5, 1.5, 1.0, 1.0};
   constexpr double kSmallLoss = 1.1;
   GemmProblem p = {.n = problem.n, .k = problem.k, .b_scale = problem.b_scale};
   p.b.stored_rows = p.n;
@@ -168,7 +175,7 @@ int invariant_split(const GemmProblem& problem, const Device& device) {
        ++split) {
     double loss = 1;
     for (size_t i = 0; i < kRows.size() && loss < least; ++i) {
-      loss = std::max(loss, fastest(kRows[i], split) / unbound[i]);
+      loss = std::max(loss, 1 + kWeights[i] * (fastest(kRows[i], split) / unbound[i] - 1));
     }
     if (loss < least) best = split;
     least = std::min(least, loss);
