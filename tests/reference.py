@@ -145,6 +145,13 @@ def assert_exact(out, expected):
     assert_everywhere((out == expected) | (out.isnan() & expected.isnan()), out, expected, "differ")
 
 
+def assert_exact_or_not_finite(out, expected):
+    """The same, but NaN and the infinities count as one value."""
+    assert_exact(
+        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
+    )
+
+
 def sums_exactly(device):
     """False on gfx11, whose 16-bit matrix instructions are inexact; see docs/rocm.md."""
     if device.type != "cuda" or not torch.version.hip:

@@ -18,7 +18,7 @@ from problems import (
     padded_rows,
     skewed,
 )
-from reference import FLOATS, assert_same_bits, bits, decode, encode
+from reference import FLOATS, assert_exact_or_not_finite, assert_same_bits, bits, decode, encode
 
 WEIGHT_ONLY = {
     "int4-128": Case(b="int4", b_block=GROUP, b_scale="bf16"),
@@ -94,12 +94,6 @@ def rescale(problem, factors):
 
 def keep_only(problem, mask):
     problem.a = encode(decode(problem.a, problem.case.a).float() * mask, problem.case.a)
-
-
-def assert_exact_or_not_finite(out, expected):
-    reference.assert_exact(
-        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
-    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

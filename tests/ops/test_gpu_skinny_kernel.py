@@ -3,10 +3,9 @@
 import itertools
 
 import pytest
-import reference
 import torch
 from problems import BLOCK, GROUP, ROW, STORAGES, TENSOR, Case, check_list, every, padded_rows
-from reference import FLOATS, bits, decode, encode
+from reference import FLOATS, assert_exact_or_not_finite, bits, decode, encode
 
 import torch_ck
 
@@ -96,10 +95,7 @@ def test_zero_points_of_every_size(cuda, a, group):
 
 def check_with_nans(problem):
     assert is_skinny(problem)
-    out, expected = problem.run(), problem.expected()
-    reference.assert_exact(
-        out.where(out.isfinite(), torch.nan), expected.where(expected.isfinite(), torch.nan)
-    )
+    assert_exact_or_not_finite(problem.run(), problem.expected())
 
 
 @pytest.mark.parametrize("a", ["bf16", "fp16", "int8"])

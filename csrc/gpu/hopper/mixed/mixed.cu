@@ -42,8 +42,7 @@ CUtensorMap b_map(const Operand& b, int k, int tile_n, int row_bytes) {
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_NONE});
 }
 
-Groups groups_for(const Problem& problem, const Plan& plan) {
-  const Loop& loop = kLoops[plan.loop];
+Groups groups_for(const Problem& problem, const Loop& loop) {
   const GemmProblem& p = problem.first;
   const bool is_packed = loop.scaling == Scaling::kPacked;
   const int group_shift = lesser(p.b_scale.k_shift, p.b_zero.k_shift);
@@ -78,7 +77,7 @@ Arguments arguments_for(const Problem& problem, const Plan& plan, const Compiled
       schedule_for(problem, plan.grid, {kernel.m, kernel.n, step_k(p.a.format)}, true, kBandTiles);
   const Epilogue epilogue =
       epilogue_for(problem, plan.grid, kernel.n / kWgmmaRows * kGroupWarps, compiled.has_boxes);
-  const Groups groups = groups_for(problem, plan);
+  const Groups groups = groups_for(problem, loop);
   const int shrunk = shrinkage(p.a.format, p.b.format);
   const int unit_exponent = loop.scaling != Scaling::kNone ? -groups.window.gain
                             : is_fp8(p.b.format)           ? 0

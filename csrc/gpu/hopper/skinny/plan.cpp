@@ -21,10 +21,6 @@ bool lies_in_words(const BlockValues& values, int rows, int k) {
          bytes_of(values, rows, k) < kMostBytes;
 }
 
-int strips_of(const Operand& operand) {
-  return static_cast<int>(ceil_div<int64_t>(operand.stored_rows, kTileRows));
-}
-
 bool is_supported(const GemmProblem& p) {
   if (p.m > kMostRows || p.batch_invariant || p.split_k != 0) return false;
   if (p.k % kStepK != 0 || p.n % 8 != 0 || bits_of(p.b.format) > 8) return false;

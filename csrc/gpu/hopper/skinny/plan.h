@@ -39,6 +39,10 @@ inline constexpr auto kKernels = [] {
   return kernels;
 }();
 
+inline int strips_of(const Operand& operand) {
+  return static_cast<int>(ceil_div<int64_t>(operand.stored_rows, kTileRows));
+}
+
 struct Plan {
   int kernel = 0;  // index into kKernels
   int strips = 0;  // of a block, at most

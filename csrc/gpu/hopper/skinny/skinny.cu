@@ -72,7 +72,7 @@ void prepare_kernels() {
 void launch(const Problem& problem, const Plan& plan, void* stream) {
   const GemmProblem& p = problem.first;
   const Compiled& kernel = kCompiled[plan.kernel];
-  const int strips = ceil_div(static_cast<int>(p.b.stored_rows), kTileRows);
+  const int strips = strips_of(p.b);
   const int team_warps = kWarps / plan.teams;
   const Arguments args = {.m = p.m,
                           .steps = p.k / kStepK,
